@@ -17,15 +17,18 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from promptvet.cases.lock import exclusive_access
 from promptvet.config.files import MAX_CASE_CHARS, MAX_FILE_BYTES, decode, read_bytes, write_files
 from promptvet.errors import InputError, Problems
 from promptvet.notices import Notice
-from promptvet_metrics.records import as_text, is_empty
+from promptvet_metrics.records import as_text, digest, is_empty
 
 # The classes are named and not imported, so that openpyxl is loaded only when a workbook is met.
 FORMATS = {
@@ -38,6 +41,7 @@ FORMATS = {
     ".yml": "promptvet.cases.json_yaml:YamlFile",
 }
 BYTE_ORDER_MARK = "\ufeff"
+_BLOCK_BYTES = 1 << 16
 
 NewRows = Sequence[Mapping[str, Any]]
 """Rows to write, each as its values by field name."""
@@ -56,12 +60,17 @@ class Row:
     Attributes:
         place: Where the row is, for messages, such as "cases.csv:12".
         values: What the row holds. For a valid case it is a dict.
-        line: The row's line number in a table, and 0 in other formats.
+        line: The line on which the row starts. It is 0 if the file cannot be cut into rows by lines, as in a JSON list.
     """
 
     place: str
     values: Any
     line: int = 0
+
+    @cached_property
+    def content_hash(self) -> str:
+        """A hash of the row's values, which an empty column does not change."""
+        return digest(without_empty_fields(self.values))
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,38 @@ class Layout:
     encoding_option: str = "--encoding"
     sheet: str | None = None
     foreign: bool = False
+
+
+@dataclass(frozen=True)
+class FileVersion:
+    """A file's content at one moment, and the rows in it."""
+
+    file: "CaseFile"
+    content: bytes
+    rows: list[Row]
+
+    def edited(self, indexes: Sequence[int], changes: Changes) -> "FileVersion":
+        """Returns the version with the same changes in each of these rows. Raises InputError if one cannot be made."""
+        version = self
+        for index in indexes:
+            version = FileVersion(self.file, *self.file.edit(version.content, version.rows, index, changes))
+        return version
+
+
+_shared_versions: ContextVar[dict[Path, FileVersion]] = ContextVar("shared_versions")
+
+
+@contextmanager
+def sharing_rows(versions: dict[Path, FileVersion]) -> Iterator[None]:
+    """Within the block, reading a file adds it to `versions`, and one that is there and unchanged is not parsed again.
+
+    So the review page and the experiment that it loads hold one copy of the rows between them.
+    """
+    token = _shared_versions.set(versions)
+    try:
+        yield
+    finally:
+        _shared_versions.reset(token)
 
 
 class CaseFile(ABC):
@@ -113,7 +154,16 @@ class CaseFile(ABC):
 
     def read(self) -> list[Row]:
         """Returns the rows of the file on disk. Raises InputError as `rows_in` does, or if it cannot be read."""
-        return self.rows_in(read_bytes(self.path))
+        return self.read_version().rows
+
+    def read_version(self) -> FileVersion:
+        """Like `read`, but returns the content too."""
+        versions = _shared_versions.get({})
+        known = versions.get(self.path)
+        if not (known and known.file.layout == self.layout and has_content(self.path, known.content)):
+            content = read_bytes(self.path)
+            versions[self.path] = FileVersion(self, content, self.rows_in(content))
+        return versions[self.path]
 
     @staticmethod
     @contextmanager
@@ -128,11 +178,11 @@ class CaseFile(ABC):
         with ExitStack() as mutexes:
             for real_path in real_paths:
                 mutexes.enter_context(exclusive_access(real_path))
-            before = {real_path: content_on_disk(real_path) for real_path in real_paths}
+            before = {path: read_bytes(path) if path.exists() else None for path in real_paths}
 
             def save(contents: Mapping[Path, bytes]) -> None:
                 for path in contents:
-                    if path.resolve() not in before or content_on_disk(path) != before[path.resolve()]:
+                    if path.resolve() not in before or not has_content(path, before[path.resolve()]):
                         raise InputError(Notice("case_file.just_changed", file=str(path)))
                 write_files(contents)
 
@@ -227,7 +277,7 @@ class TextFile(CaseFile):
     """A case file that is text. This class handles the encoding and the line ends, and a subclass the syntax."""
 
     @abstractmethod
-    def _parse_text(self, text: str) -> list[Row]:
+    def _parse_text(self, stream: TextIO) -> list[Row]:
         """Returns the rows in the text, whose lines all end in a line feed."""
 
     @abstractmethod
@@ -248,7 +298,13 @@ class TextFile(CaseFile):
 
     def parse(self, content: bytes) -> list[Row]:
         """Returns the rows in `content`. Raises InputError if it is not in the layout's encoding."""
-        return self._parse_text(self._decode(content))
+        try:
+            # As a stream, since one emoji makes Python store a whole text at four bytes a character.
+            return self._parse_text(io.TextIOWrapper(io.BytesIO(content), self.layout.encoding))
+        except UnicodeError:
+            # This raises the error that says what to do.
+            self._decode(content)
+            raise
 
     def create(self, rows: NewRows) -> bytes:
         """Returns a new file in the layout's encoding. A character that it lacks, such as an emoji, becomes "?"."""
@@ -268,6 +324,36 @@ class TextFile(CaseFile):
         if not text.endswith(("\r", "\n")):
             text += line_end
         return self._encode(text + addition.replace("\n", line_end), codec)
+
+    def edit(self, content: bytes, rows: Sequence[Row], index: int, changes: Changes) -> tuple[bytes, list[Row]]:
+        """Like `CaseFile.edit`, but parses the whole file only if the change reaches past the row's own lines."""
+        with suppress(InputError):
+            if rows[index].line and (edited := self._edit_lines(content, rows, index, changes)):
+                return edited
+        return super().edit(content, rows, index, changes)
+
+    def _edit_lines(
+        self, content: bytes, rows: Sequence[Row], index: int, changes: Changes
+    ) -> tuple[bytes, list[Row]] | None:
+        """Edits an excerpt, which is the top of the file with its first row, and then this row's lines.
+
+        Returns None if the row reads differently there, or if the top changes too, as when a table gains a column.
+        """
+        row, later_rows, position = rows[index], rows[index + 1 :], min(index, 1)
+        codec = self._lossless_codec(content)
+        lines = [rows[position].line, row.line, later_rows[0].line if later_rows else None]
+        top_end, start, end = _line_offsets(content, codec, lines)
+        excerpt = content[:top_end] + content[start:end]
+        excerpt_rows = self.parse(excerpt)
+        if [each.values for each in excerpt_rows[position:]] != [row.values]:
+            return None
+        new_excerpt, new_rows = super().edit(excerpt, excerpt_rows, position, changes)
+        if not new_excerpt.startswith(content[:top_end]):
+            return None
+        if shift := _count_lines(new_excerpt.decode(codec)) - _count_lines(excerpt.decode(codec)):
+            later_rows = [Row(f"{self.path}:{old.line + shift}", old.values, old.line + shift) for old in later_rows]
+        new_row = replace(row, values=new_rows[position].values)
+        return spliced(content, start, end, new_excerpt[top_end:]), [*rows[:index], new_row, *later_rows]
 
     def _apply(self, content: bytes, row: Row, index: int, changes: Changes) -> bytes:
         codec = self._lossless_codec(content)
@@ -326,9 +412,15 @@ def check_writable(path: Path) -> None:
         raise InputError(Notice("case_file.exists", file=str(path)))
 
 
-def content_on_disk(path: Path) -> bytes | None:
-    """Returns a file's content, or None if it does not exist."""
-    return read_bytes(path) if path.exists() else None
+def has_content(path: Path, content: bytes | None) -> bool:
+    """Returns whether a file holds exactly `content` or, if that is None, does not exist."""
+    if content is None:
+        return not path.exists()
+    with suppress(OSError), path.open("rb") as file:
+        # In blocks, so that a large file is not in memory twice.
+        starts = range(0, len(content) + 1, _BLOCK_BYTES)
+        return all(file.read(_BLOCK_BYTES) == content[start : start + _BLOCK_BYTES] for start in starts)
+    return False
 
 
 def header_key(name: str) -> str:
@@ -344,6 +436,30 @@ def line_end_of(text: str) -> str:
 def without_lines(text: str, numbers: Collection[int]) -> str:
     """Returns the text without the lines that have these numbers, from 1."""
     return "".join(line for number, line in enumerate(io.StringIO(text, newline=""), 1) if number not in numbers)
+
+
+def spliced(content: bytes, start: int, end: int, piece: bytes) -> bytes:
+    """Returns `content` with `piece` in place of a range. Unlike slices, the views make no further copy."""
+    view = memoryview(content)
+    return b"".join([view[:start], piece, view[end:]])
+
+
+def _line_offsets(content: bytes, codec: str, numbers: Iterable[int | None]) -> Iterator[int]:
+    """Yields the byte at which each of these lines starts. The numbers are in order, and None stands for the end."""
+    lines = io.TextIOWrapper(io.BytesIO(content), codec, newline="")
+    encode = codecs.getincrementalencoder(codec)().encode
+    offset, current = 0, 1
+    for number in numbers:
+        if number is None:
+            yield len(content)
+        else:
+            offset += sum(len(encode(line)) for line in islice(lines, number - current))
+            current = number
+            yield offset
+
+
+def _count_lines(text: str) -> int:
+    return len(io.StringIO(text, newline="").readlines())
 
 
 def without_empty_fields(values: Any) -> Any:

@@ -9,15 +9,14 @@ To do that, the helpers after the classes find each value's span: its start and 
 first, and then the YAML ones.
 """
 
-import io
 import json
 import re
 import textwrap
 from bisect import bisect
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TextIO
 
 import yaml
 
@@ -45,19 +44,23 @@ class JsonFile(TextFile):
         """Returns whether the text is JSON Lines."""
         return not text.strip() or bool(_TWO_JSON_LINES.match(text))
 
-    def _parse_text(self, text: str) -> list[Row]:
-        if not self._is_json_lines(text):
-            items = _list_of_rows(parse_json(text, self.path), self)
-            return [
-                Row(Notice("phrase.place_case", file=str(self.path), number=number), item)
-                for number, item in enumerate(items, 1)
-            ]
+    def _parse_text(self, stream: TextIO) -> list[Row]:
+        text = stream.read()
+        if self._is_json_lines(text):
+            return self._parse_lines(text.split("\n"))
+        items = _list_of_rows(parse_json(text, self.path), self)
+        return [
+            Row(Notice("phrase.place_case", file=str(self.path), number=number), item)
+            for number, item in enumerate(items, 1)
+        ]
+
+    def _parse_lines(self, lines: Iterable[str]) -> list[Row]:
         rows = []
         problems = Problems()
-        for number, line in enumerate(text.split("\n"), 1):
+        for number, line in enumerate(lines, 1):
             if line.strip():
                 with problems.collect():
-                    rows.append(Row(f"{self.path}:{number}", parse_json(line, self.path, number)))
+                    rows.append(Row(f"{self.path}:{number}", parse_json(line.rstrip("\n"), self.path, number), number))
         problems.raise_any()
         return rows
 
@@ -85,8 +88,7 @@ class JsonFile(TextFile):
     def _text_without(self, text: str, rows: Sequence[Row], indexes: Collection[int]) -> str:
         if not self._is_json_lines(text):
             return _without_items(text, list(_json_spans(text, text.index("[") + 1)), indexes)
-        filled = [number for number, line in enumerate(io.StringIO(text, newline=""), 1) if line.strip()]
-        text = without_lines(text, {filled[index] for index in indexes})
+        text = without_lines(text, {rows[index].line for index in indexes})
         # In a .json file, a single line would not be read as JSON Lines.
         return text if self._is_json_lines(text) else f"[{text.strip()}]"
 
@@ -98,6 +100,9 @@ class JsonLinesFile(JsonFile):
         may_be_one_document = self.layout.foreign and _BRACKET_ON_ITS_OWN_LINE.match(text)
         return not may_be_one_document or super()._is_json_lines(text)
 
+    def _parse_text(self, stream: TextIO) -> list[Row]:
+        return super()._parse_text(stream) if self.layout.foreign else self._parse_lines(stream)
+
     def _new_text(self, rows: NewRows) -> str:
         return _to_json_lines(rows)
 
@@ -105,19 +110,24 @@ class JsonLinesFile(JsonFile):
 class YamlFile(TextFile):
     """A YAML list of mappings."""
 
-    def _parse_text(self, text: str) -> list[Row]:
+    def _parse_text(self, stream: TextIO) -> list[Row]:
+        text = stream.read()
         document = parse_yaml(text, self.path)
         cut_value = _BARE_VALUE_WITH_HASH.search(text)
         if cut_value and cut_value[1] not in as_text(document.value):
             line = text.count("\n", 0, cut_value.end()) + 1
             raise InputError(Notice("case_file.cut_by_hash", place=f"{self.path}:{line}"))
+        has_aliases = set(re.findall(r"&([\w-]+)", text)) & set(re.findall(r"\*([\w-]+)", text))
+        # YAML counts these characters as line ends, which nothing else does.
+        rows_stand_alone = not has_aliases and not re.search("[\x85\u2028\u2029]", text)
         rows = []
         for index, item in enumerate(_list_of_rows(document.value or [], self)):
             # `as_field` keeps a label such as `no` or `007` as it was typed. Another tool's file nests its labels
             # deeper, so there the importer applies `as_field` itself.
             if isinstance(item, dict) and not self.layout.foreign:
                 item = {name: as_field(value) for name, value in item.items()}
-            rows.append(Row(f"{self.path}:{document.line([index])}", item))
+            line = document.line([index])
+            rows.append(Row(f"{self.path}:{line}", item, line if rows_stand_alone else 0))
         return rows
 
     def _new_text(self, rows: NewRows) -> str:

@@ -13,7 +13,7 @@ the person corrects the second and approves, the page sends this `ReviewDecision
 
 import copy
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from promptvet.cases.fields import BY_PERSON, LABELLED_BY_FIELD, OWN_FIELDS, Con
 from promptvet.cases.files import Changes, Keys, header_key
 from promptvet.cases.reading import as_messages
 from promptvet.config.settings import Settings
+from promptvet.notices import kind_of
 from promptvet.outputs.review.sources import DecisionRefused, QueueItem
 from promptvet_metrics import Case
 from promptvet_metrics.records import as_text, from_cell, is_empty, parse_json
@@ -77,14 +78,19 @@ class Listing(BaseModel, frozen=True):
     """The cards of one queue.
 
     Attributes:
+        cards: Each is made only as it is sent, since together they can be larger than the case files.
         labels: The expected answers to choose from.
+        digits: The label that each digit key chooses.
         withheld: The number of rows that are not shown, as they are held-out cases.
+        known_failures: The number that are not shown, as the queue of suspect labels says that they failed.
         command: The command to run once the queue is done.
     """
 
-    cards: list[Card]
+    cards: Iterable[Card]
     labels: list[str] = []
+    digits: dict[str, str] = {}
     withheld: int = 0
+    known_failures: int = 0
     command: str | None = None
 
 
@@ -92,11 +98,13 @@ class ReviewState(BaseModel, frozen=True):
     """All that the page shows.
 
     Attributes:
+        revision: A number that changes when anything but this tab changes what the page shows.
         label_problem: Why the label file cannot be read.
         open_elsewhere: The names of the files that Excel or LibreOffice has open.
     """
 
     name: str
+    revision: int
     queues: dict[QueueName, Listing]
     label_problem: str | None
     open_elsewhere: list[str]
@@ -104,13 +112,17 @@ class ReviewState(BaseModel, frozen=True):
 
 
 class ReviewDecision(BaseModel, frozen=True, extra="forbid"):
-    """A person's action on a card. `edits` has the new text of each field that was changed, by its name."""
+    """A person's action on a card. `edits` has the new text of each field that was changed, by its name.
+
+    `adds_label` says that the person has confirmed an expected answer that is none of the known labels.
+    """
 
     queue: QueueName
     key: str
     row: int = 0
     action: str
     edits: dict[str, str] = {}
+    adds_label: bool = False
 
 
 class Undone(BaseModel, frozen=True):
@@ -149,8 +161,12 @@ class RowValue:
 
 def card_for(item: QueueItem, **contents: Any) -> Card:
     """Returns an item's card. `contents` are the `Card` fields that depend on the queue, such as `actions`."""
-    place = item.place.replace(str(item.file.path), item.file.path.name)
-    return Card(key=item.key, row=item.index, id=item.case.id, place=place, **contents)
+    # A place or an id that is made of words, such as "row 3", is given as a number, which suits both languages.
+    number = f"#{item.index + 1}"
+    name = item.file.path.name
+    place = f"{name} {number}" if kind_of(item.place) else item.place.replace(str(item.file.path), name)
+    case_id = number if kind_of(item.case.id) else item.case.id
+    return Card(key=item.key, row=item.index, id=case_id, place=place, **contents)
 
 
 def display_text(value: Any) -> str:

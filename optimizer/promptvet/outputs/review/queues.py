@@ -13,8 +13,10 @@ shows it. The helpers of each queue follow that queue.
 """
 
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import string
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Protocol
@@ -28,7 +30,7 @@ from promptvet.cases.fields import (
     TESTS_FIELD,
     status_of,
 )
-from promptvet.cases.files import Changes, Layout, case_file
+from promptvet.cases.files import Changes, FileVersion, Layout, case_file
 from promptvet.config.approval import APPROVED, STATUS_FIELD, awaits_approval
 from promptvet.errors import Problems
 from promptvet.evaluation.calibration.labels import LabelQuestion, LabelReader, label_value, stored_rows_to_label
@@ -47,6 +49,7 @@ from promptvet.outputs.review.cards import (
     row_values,
 )
 from promptvet.outputs.review.sources import (
+    DecisionRefused,
     ExperimentFiles,
     HoldoutFilter,
     LatestRuns,
@@ -82,6 +85,43 @@ class ReviewQueue(Protocol):
         """Returns the changes to the item's row that record a decision."""
 
 
+DIGITS = "123456789"
+
+
+class Labels:
+    """The class labels to choose from, and the label of each digit key. A key never changes its label.
+
+    There are no keys if there are too many labels at first. If the labels are themselves digits, each is its own key.
+    """
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.digits: dict[str, str] = {}
+
+    def add(self, names: Sequence[str]) -> None:
+        """Adds those that are new, after the others."""
+        has_keys = self.digits if self.names else len(names) <= len(DIGITS)
+        new_names = [name for name in names if name not in self.names]
+        self.names += new_names
+        if all(len(name) == 1 and name in string.digits for name in self.names):
+            self.digits |= {name: name for name in new_names}
+        elif has_keys:
+            self.digits |= zip([digit for digit in DIGITS if digit not in self.digits], new_names, strict=False)
+
+    def check(self, changes: Changes, values: Sequence[RowValue], decision: ReviewDecision) -> None:
+        """Raises DecisionRefused, with the likeliest label, if the changes bring in a label that was not confirmed."""
+        expected = next(value for value in values if value.role == "expected")
+        label = normal(changes.get(expected.keys, ""))
+        if len(self.names) < 2 or not label or label in self.names or decision.adds_label:
+            return
+        by_lower_case = {name.casefold(): name for name in self.names}
+        typed = label.casefold()
+        close = sorted(name for name in by_lower_case if name.startswith(typed)) or get_close_matches(
+            typed, by_lower_case
+        )
+        raise DecisionRefused("new_label", label=label, close=by_lower_case[close[0]] if close else None)
+
+
 # Drafts and imported cases
 
 # The status that each action writes, the card's state for each status, and the case field behind each note.
@@ -97,20 +137,21 @@ class DraftQueue:
     so that the person can change their mind, until the server clears `decided` because a run may have used the case.
     """
 
-    def __init__(self, files: ExperimentFiles, decided: Collection[str]) -> None:
+    def __init__(self, files: ExperimentFiles, labels: Labels, decided: Collection[str]) -> None:
         self._files = files
+        self._labels = labels
         self._decided = decided
         self._settings = files.experiment.settings
         self._held_out_ids = {case.id for case in files.experiment.cases.holdout}
 
     def items(self) -> list[QueueItem]:
         """Returns the cases that belong here, and those that were approved on this page."""
-        return [item for item in self._files.items() if self._belongs(item.case) or item.key in self._decided]
+        return [item for item in self._files.items if self._belongs(item.case) or item.key in self._decided]
 
     def listing(self) -> Listing:
         """Returns the cards. Drafts come first if the generator's own check disagreed with their expected answer."""
         items = sorted(self.items(), key=lambda item: not display_text(item.case.fields.get(DOUBT_FIELD)).strip())
-        return Listing(cards=list(map(self.card, items)), labels=self._files.labels())
+        return Listing(cards=map(self.card, items), labels=self._labels.names, digits=self._labels.digits)
 
     def card(self, item: QueueItem) -> Card:
         """Returns a card on which every field can be edited."""
@@ -130,7 +171,9 @@ class DraftQueue:
 
     def changes(self, item: QueueItem, decision: ReviewDecision) -> Changes:
         """Returns the edits and the new status."""
-        edits = changes_from(decision.edits, row_values(item, self._settings), item)
+        values = row_values(item, self._settings)
+        edits = changes_from(decision.edits, values, item)
+        self._labels.check(edits, values, decision)
         return {**edits, keys_of(item.values, STATUS_FIELD): STATUS_BY_ACTION[decision.action]}
 
     def _belongs(self, case: Case) -> bool:
@@ -144,8 +187,8 @@ class ImportQueue(DraftQueue):
     as examples, so they need no approval and are not shown.
     """
 
-    def __init__(self, files: ExperimentFiles, decided: Collection[str]) -> None:
-        super().__init__(files, decided)
+    def __init__(self, files: ExperimentFiles, labels: Labels, decided: Collection[str]) -> None:
+        super().__init__(files, labels, decided)
         self._held_out_ids |= files.experiment.cases.waiting_ids
 
     def _belongs(self, case: Case) -> bool:
@@ -197,16 +240,16 @@ def label_doubts(runs: Sequence[Run], holdout_filter: HoldoutFilter) -> dict[str
 class SuspectQueue:
     """The train cases whose expected answer a run has doubted."""
 
-    def __init__(self, files: ExperimentFiles, doubts: dict[str, LabelDoubt]) -> None:
+    def __init__(self, files: ExperimentFiles, labels: Labels, doubts: dict[str, LabelDoubt]) -> None:
         self._files = files
         self._doubts = doubts
         self._settings = files.experiment.settings
-        self._labels = files.labels()
+        self._labels = labels
 
     def items(self) -> list[QueueItem]:
         """Returns the doubted cases, without those whose label was changed in the file since the run."""
         items = []
-        for item in self._files.items():
+        for item in self._files.items:
             doubt = self._doubts.get(item.case.id)
             if not doubt or status_of(item.case) == REJECTED:
                 continue
@@ -216,7 +259,7 @@ class SuspectQueue:
 
     def listing(self) -> Listing:
         """Returns the cards in the order of the files."""
-        return Listing(cards=list(map(self.card, self.items())), labels=self._labels)
+        return Listing(cards=map(self.card, self.items()), labels=self._labels.names, digits=self._labels.digits)
 
     def card(self, item: QueueItem) -> Card:
         """Returns a card that shows the agent's answer. Only the fields that say what is expected can be edited.
@@ -227,7 +270,7 @@ class SuspectQueue:
         doubt = self._doubts[item.case.id]
         answer = (doubt.attempt.output or "").strip() if doubt.attempt else ""
         answer_key = normal(answer, ignore_case=True)
-        suggestion = next((label for label in self._labels if normal(label, ignore_case=True) == answer_key), None)
+        suggestion = next((name for name in self._labels.names if normal(name, ignore_case=True) == answer_key), None)
         if not suggestion:
             suggestion = answer if "diagnosis" in doubt.notes else None
         fields = [value.field(item.case, value.role in EXPECTATION_ROLES) for value in row_values(item, self._settings)]
@@ -244,12 +287,11 @@ class SuspectQueue:
 
     def changes(self, item: QueueItem, decision: ReviewDecision) -> Changes:
         """Returns any correction, and the mark that the label was checked."""
-        edits = changes_from(decision.edits if decision.action == "correct" else {}, self._editable(item), item)
+        editable = [value for value in row_values(item, self._settings) if value.role in EXPECTATION_ROLES]
+        edits = changes_from(decision.edits if decision.action == "correct" else {}, editable, item)
+        self._labels.check(edits, editable, decision)
         is_corrected = edits or _checked_state(item) == "correct"
         return {**edits, keys_of(item.values, CHECKED_FIELD): CORRECTED if is_corrected else KEPT}
-
-    def _editable(self, item: QueueItem) -> list[RowValue]:
-        return [value for value in row_values(item, self._settings) if value.role in EXPECTATION_ROLES]
 
 
 def _doubts_of(run: Run) -> Iterator[tuple[str, str, str]]:
@@ -277,6 +319,7 @@ def _checked_state(item: QueueItem) -> str:
 NEW_LABEL_ROWS = 50  # The most rows that a new label file starts with.
 # The label that each action writes, for each kind of question.
 VERDICT_LABELS = {"pass": "pass", "fail": "fail"}
+OUTCOME_LABELS = {"solved": "solved", "partly": "partly solved", "failed": "failed"}
 RATING_LABELS = {rating: rating for rating in "12345"}
 PAIR_LABELS = {"first": "1", "second": "2", "tie": "tie"}
 
@@ -290,7 +333,11 @@ class LabelFile:
 
 
 def open_label_file(
-    experiment: Experiment, wanted: LabelFile, latest: LatestRuns, holdout_filter: HoldoutFilter, keys: RowKeys
+    experiment: Experiment,
+    wanted: LabelFile,
+    latest: LatestRuns,
+    holdout_filter: HoldoutFilter,
+    keys: Mapping[Path, RowKeys],
 ) -> ReviewedFile | None:
     """Opens the label file: the one that the user named, or the last from `calibrate --sample`, or the default.
 
@@ -300,13 +347,14 @@ def open_label_file(
     sampled = latest.sheet if latest.sheet and latest.sheet.exists() else None
     path = wanted.path or sampled or _default_label_path(experiment)
     if path.exists():
-        return ReviewedFile(case_file(path, Layout(encoding=wanted.encoding)), keys)
+        return ReviewedFile(case_file(path, Layout(encoding=wanted.encoding)).read_version(), keys)
     for run in latest.runs:
         attempts = holdout_filter.attempts(run)
         rows = stored_rows_to_label(attempts, holdout_filter.train, model_of(run), experiment.scoring, NEW_LABEL_ROWS)
         if rows:
             file = case_file(path)
-            return ReviewedFile(file, keys, unsaved=file.create(rows))
+            content = file.create(rows)
+            return ReviewedFile(FileVersion(file, content, file.rows_in(content)), keys, is_new=True)
     return None
 
 
@@ -357,7 +405,9 @@ class AnswerQueue:
         encoding = self._file.current.file.layout.encoding
         if encoding != "utf-8-sig":
             command += ["--encoding", encoding]
-        return Listing(cards=list(map(self.card, self.items())), withheld=self._withheld, command=shlex.join(command))
+        cards = list(map(self.card, self.items()))
+        known_failures = len(self._file.current.rows) - len(cards) - self._withheld
+        return Listing(cards=cards, withheld=self._withheld, known_failures=known_failures, command=shlex.join(command))
 
     def card(self, item: QueueItem) -> Card:
         """Returns a card with only the fields that the judge saw, since another column may hold its verdict."""
@@ -393,7 +443,10 @@ class AnswerQueue:
     def _labels_by_action(self, question: LabelQuestion) -> dict[str, str]:
         if question.is_pair:
             return PAIR_LABELS
-        return RATING_LABELS if question.name in self._rated_metrics else VERDICT_LABELS
+        if question.name in self._rated_metrics:
+            return RATING_LABELS
+        has_three_levels = isinstance(question.metric, LlmRubric) and question.metric.rubric == "outcome"
+        return OUTCOME_LABELS if has_three_levels else VERDICT_LABELS
 
     def _state(self, question: LabelQuestion) -> str:
         """Returns the action that matches the row's label, "labelled" if none does, or "" if it has no label."""

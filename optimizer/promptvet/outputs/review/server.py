@@ -1,48 +1,56 @@
 """The local web server behind `promptvet review`, and the session that saves and undoes a person's decisions.
 
 The page shows rows of the experiment's case files and label file as cards, in queues (see `queues.py`). A
-decision, such as approving a generated case, is written straight to the file. The page's script uses three routes:
+decision, such as approving a generated case, is written straight to the file. The page's script uses four routes:
 
     GET  /api/state     returns a ReviewState, with every card
+    GET  /api/revision  returns that state's `revision` alone, so that the page can tell when it is out of date
     POST /api/decide    takes a ReviewDecision, and returns the updated Card
-    POST /api/undo      takes back the latest decision, and returns an Undone
+    POST /api/undo      takes back the tab's latest decision, and returns an Undone
 
-A decision that no longer fits the file gets status 409, and a mistake in a file or request gets 422.
+Each takes `?tab=`, a name that the browser's tab has chosen, and `&lang=`, the language for errors. A decision that no
+longer fits the file gets status 409, a mistake in a file or request gets 422, and a full disk gets 507.
 
 The server listens only on loopback, where every local user can reach it. So the page and its routes are all under a
 secret path, which only the printed link has. A cookie would not do, as a browser sends it to every port of the host.
 """
 
+import ctypes
+import errno
+import json
 import secrets
 import socket
+import sys
 import threading
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from flask import Flask, Response, abort, render_template, request
 from flask.typing import ResponseReturnValue
-from pydantic import BaseModel, ValidationError
-from werkzeug.exceptions import Forbidden
+from pydantic import ValidationError
+from werkzeug.exceptions import Forbidden, HTTPException
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from promptvet.cases.fields import REJECTED, status_of
-from promptvet.cases.files import CaseFile, Changes, Save
+from promptvet.cases.files import Changes, FileVersion, sharing_rows
 from promptvet.cases.lock import exclusive_access, lock_path
 from promptvet.config.files import MAX_CASE_CHARS, read_bytes
 from promptvet.errors import InputError, PromptvetError
 from promptvet.models.secrets import Secrets
-from promptvet.notices import LANGUAGES, Language, words
-from promptvet.outputs.review.cards import Card, QueueName, ReviewDecision, ReviewState, Undone, value_at
+from promptvet.notices import LANGUAGES, Language, Notice, log, say, words
+from promptvet.outputs.review.cards import Card, Listing, QueueName, ReviewDecision, ReviewState, Undone, value_at
 from promptvet.outputs.review.queues import (
     AnswerQueue,
     DraftQueue,
     ImportQueue,
     LabelFile,
+    Labels,
     ReviewQueue,
     SuspectQueue,
     label_doubts,
@@ -51,15 +59,16 @@ from promptvet.outputs.review.queues import (
 from promptvet.outputs.review.sources import (
     DecisionRefused,
     ExperimentFiles,
-    FileVersion,
     HoldoutFilter,
     QueueItem,
     ReviewedFile,
     RowKeys,
+    Snapshot,
     all_run_ids,
     read_latest_runs,
 )
 from promptvet.runs.preflight.loading import open_experiment
+from promptvet_metrics.records import normal
 
 HOST = "127.0.0.1"
 HEADERS = {
@@ -70,9 +79,10 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-# This many of the latest decisions keep a copy of the whole file, so that undoing them restores it byte for byte.
-# An older decision is undone by writing the old values back.
+# The latest decisions keep a snapshot, so that undoing them restores the file byte for byte. Past either limit, an
+# older decision is undone by writing the old values back.
 MAX_SNAPSHOTS = 20
+MAX_SNAPSHOT_BYTES = 10_000_000
 
 
 @dataclass
@@ -80,16 +90,17 @@ class _SavedDecision:
     """What it takes to undo a decision.
 
     Attributes:
+        tab: The browser tab in which it was made. No other can undo it.
         key: The key of the row after the decision. Together with the index, `row`, it locates the row.
         old_values: The values that the decision replaced.
-        snapshot: The file before the decision, and its content after it.
     """
 
+    tab: str
     queue: QueueName
     key: str
     row: int
     old_values: Changes
-    snapshot: tuple[FileVersion, bytes] | None
+    snapshot: Snapshot | None
 
 
 class ReviewSession:
@@ -105,27 +116,47 @@ class ReviewSession:
         self._mutex = threading.Lock()
         self._undo_stack: list[_SavedDecision] = []
         self._decided_keys: dict[QueueName, set[str]] = defaultdict(set)
-        self._row_keys = RowKeys()
+        self._final_keys: set[str] = set()
+        self._row_keys: dict[Path, RowKeys] = defaultdict(RowKeys)
+        self._versions: dict[Path, FileVersion] = {}
+        self._labels = Labels()
+        # How often each tab has changed the files. None stands for every other program.
+        self._changes: Counter[str | None] = Counter()
+        self._open_elsewhere: list[str] = []
         self._run_ids = all_run_ids()
         self.label_problem: str | None = None
+        _free_large_blocks_at_once()
         self._load()
 
-    def state(self) -> ReviewState:
-        """Returns all that the page shows."""
+    def state(self, tab: str, language: Language) -> Iterator[str]:
+        """Returns the JSON of a `ReviewState`, in pieces."""
         with self._up_to_date():
             self._fill_queues()
-            files = [*self._case_files.files, *filter(None, [self._label_file])]
-            return ReviewState(
+            state = ReviewState(
                 name=self._case_files.experiment.settings.name or self._path.name,
+                revision=self._changes.total() - self._changes[tab],
                 queues={name: queue.listing() for name, queue in self._queues.items()},
-                label_problem=self.label_problem,
-                open_elsewhere=[file.path.name for file in files if file.is_open_elsewhere()],
-                can_undo=bool(self._undo_stack),
+                label_problem=self.label_problem and say(self.label_problem, language),
+                open_elsewhere=self._open_elsewhere,
+                can_undo=any(saved.tab == tab for saved in self._undo_stack),
             )
+        pieces = _json_pieces(state)
 
-    def decide(self, decision: ReviewDecision) -> Card:
+        def next_pieces() -> str:
+            # No card is made in the middle of a save, and no save waits for a slow browser.
+            with self._mutex:
+                return "".join(islice(pieces, 50))
+
+        return iter(next_pieces, "")
+
+    def revision(self, tab: str) -> int:
+        """Returns the `revision` that `state` would."""
+        with self._up_to_date():
+            return self._changes.total() - self._changes[tab]
+
+    def decide(self, tab: str, decision: ReviewDecision) -> Card:
         """Saves a decision in its file, and returns the row's new card."""
-        with self._up_to_date(), self._editing(decision.queue, decision.key, decision.row) as (item, save):
+        with self._up_to_date(), self._editing(decision.queue, decision.key, decision.row) as item:
             queue = self._queues[decision.queue]
             if decision.action not in queue.card(item).actions:
                 raise DecisionRefused("changed")
@@ -134,36 +165,53 @@ class ReviewSession:
             before = item.file.current
             after = before.edited(item.indexes, changes)
             # An edited case must be checked again. So must a rejected case, which loading the experiment skipped.
-            if decision.queue != "answers" and (decision.edits or status_of(item.case) == REJECTED):
-                self._case_files.accept_edit(item, after)
-            item.file.save(after, save)
+            self._save(tab, item, after, needs_check=bool(decision.edits) or status_of(item.case) == REJECTED)
 
             key = item.key
             self._decided_keys[decision.queue].add(key)
-            self._undo_stack.append(
-                _SavedDecision(decision.queue, key, item.index, old_values, (before, after.content))
-            )
-            for older in self._undo_stack[:-MAX_SNAPSHOTS]:
-                older.snapshot = None
-            return queue.card(_find_item(queue.items(), key, item.index))
+            self._remember(_SavedDecision(tab, decision.queue, key, item.index, old_values, Snapshot(before, after)))
+            new_item = self._find_item(decision.queue, key, item.index)
+            if decision.adds_label and new_item.case.expected is not None:
+                self._labels.add([normal(new_item.case.expected)])
+            return queue.card(new_item)
 
-    def undo(self) -> Undone:
-        """Takes back the latest decision. Changes that other programs have made to the file since then are kept."""
+    def undo(self, tab: str) -> Undone:
+        """Takes back a tab's latest decision. What other tabs and programs have changed since then is kept."""
         with self._up_to_date():
-            if not self._undo_stack:
+            position = max((index for index, saved in enumerate(self._undo_stack) if saved.tab == tab), default=None)
+            if position is None:
                 raise DecisionRefused("nothing_to_undo")
-            latest = self._undo_stack[-1]
+            latest, *later = self._undo_stack[position:]
             try:
-                with self._editing(latest.queue, latest.key, latest.row) as (item, save):
-                    before, content_after = latest.snapshot or (None, None)
-                    if not before or content_after != item.file.current.content:
-                        before = item.file.current.edited(item.indexes, latest.old_values)
-                    item.file.save(before, save)
+                # Another tab may have made the same decision again, which leaves the row as it was.
+                if any((saved.key, saved.row) == (latest.key, latest.row) for saved in later):
+                    raise DecisionRefused("changed")
+                with self._editing(latest.queue, latest.key, latest.row) as item:
+                    current = item.file.current
+                    before = latest.snapshot.restored(current) if latest.snapshot else None
+                    self._save(tab, item, before or current.edited(item.indexes, latest.old_values), needs_check=False)
             except DecisionRefused:
-                self._undo_stack.pop()
+                del self._undo_stack[position]
                 raise DecisionRefused("changed_since") from None
-            self._undo_stack.pop()
+            del self._undo_stack[position]
             return Undone(queue=latest.queue, key=item.key, row=item.index)
+
+    def _save(self, tab: str, item: QueueItem, version: FileVersion, needs_check: bool) -> None:
+        if item.file is self._label_file:
+            item.file.save(version)
+        else:
+            self._case_files.save(item, version, needs_check)
+        self._versions[item.file.path] = version
+        self._changes[tab] += 1
+
+    def _remember(self, decision: _SavedDecision) -> None:
+        """Adds a decision to those that can be undone, and drops the snapshots that are past the limits."""
+        size = 0
+        for count, older in enumerate(reversed(self._undo_stack), 2):
+            size += len(older.snapshot.old_bytes) if older.snapshot else 0
+            if count > MAX_SNAPSHOTS or size > MAX_SNAPSHOT_BYTES:
+                older.snapshot = None
+        self._undo_stack.append(decision)
 
     @contextmanager
     def _up_to_date(self) -> Iterator[None]:
@@ -176,30 +224,48 @@ class ReviewSession:
                 self._run_ids = run_ids
                 self._undo_stack.clear()
                 for keys in self._decided_keys.values():
+                    self._final_keys |= keys
                     keys.clear()
+                self._changes[None] += 1
             if self._loaded_from != self._experiment_and_lock() or self._case_files.have_changed():
                 self._load()
             elif self._label_file and self._label_file.has_changed():
                 self._fill_queues()
+                self._changes[None] += 1
+            files = [*self._case_files.files, *filter(None, [self._label_file])]
+            open_elsewhere = [file.path.name for file in files if file.is_open_elsewhere()]
+            if open_elsewhere != self._open_elsewhere:
+                self._open_elsewhere = open_elsewhere
+                self._changes[None] += 1
             yield
 
     @contextmanager
-    def _editing(self, queue: QueueName, key: str, row: int) -> Iterator[tuple[QueueItem, Save]]:
-        """Yields an item as it is on disk, and the function that saves its file. That file's other writers wait."""
-        item = _find_item(self._queues[queue].items(), key, row)
-        with CaseFile.writing([item.file.path]) as save:
+    def _editing(self, queue: QueueName, key: str, row: int) -> Iterator[QueueItem]:
+        """Yields an item as it is on disk. Its file's other writers wait."""
+        item = self._find_item(queue, key, row)
+        with exclusive_access(item.file.path):
             if item.file.has_changed():
                 self._load()
-                item = _find_item(self._queues[queue].items(), key, row)
-            yield item, save
+                item = self._find_item(queue, key, row)
+            yield item
+
+    def _find_item(self, queue: QueueName, key: str, row: int) -> QueueItem:
+        """Returns the item with this key, even if its row has moved. Among equal rows, it is the nearest to `row`."""
+        matches = [item for item in self._queues[queue].items() if item.key == key]
+        if not matches:
+            raise DecisionRefused("final" if key in self._final_keys and queue != "answers" else "changed")
+        return min(matches, key=lambda item: abs(item.index - row))
 
     def _load(self) -> None:
         # This is cleared first, so that if loading fails, the next request tries again.
         self._loaded_from: list[bytes] = []
-        experiment = open_experiment(self._path, searching=False, calling=False)
-        self._case_files = ExperimentFiles(experiment, self._row_keys)
+        with sharing_rows(self._versions):
+            experiment = open_experiment(self._path, searching=False, calling=False)
+            self._case_files = ExperimentFiles(experiment, self._row_keys)
+        self._labels.add(self._case_files.labels())
         self._fill_queues()
         self._loaded_from = self._experiment_and_lock()
+        self._changes[None] += 1
 
     def _experiment_and_lock(self) -> list[bytes]:
         """Returns the content of the experiment file and its lock file, to detect changes to either."""
@@ -212,7 +278,8 @@ class ReviewSession:
         holdout_filter = HoldoutFilter(experiment.cases, experiment.scoring)
         doubts = label_doubts(latest.runs, holdout_filter)
         try:
-            label_file = open_label_file(experiment, self._wanted_labels, latest, holdout_filter, self._row_keys)
+            with sharing_rows(self._versions):
+                label_file = open_label_file(experiment, self._wanted_labels, latest, holdout_filter, self._row_keys)
             doubted = [doubt.attempt for doubt in doubts.values() if doubt.attempt]
             answers = AnswerQueue(experiment, label_file, holdout_filter, doubted)
             self.label_problem = None
@@ -223,9 +290,9 @@ class ReviewSession:
             self.label_problem = str(error)
         self._label_file: ReviewedFile | None = label_file
         self._queues: dict[QueueName, ReviewQueue] = {
-            "drafts": DraftQueue(self._case_files, self._decided_keys["drafts"]),
-            "imports": ImportQueue(self._case_files, self._decided_keys["imports"]),
-            "suspects": SuspectQueue(self._case_files, doubts),
+            "drafts": DraftQueue(self._case_files, self._labels, self._decided_keys["drafts"]),
+            "imports": ImportQueue(self._case_files, self._labels, self._decided_keys["imports"]),
+            "suspects": SuspectQueue(self._case_files, self._labels, doubts),
             "answers": answers,
         }
 
@@ -242,26 +309,38 @@ def create_app(session: ReviewSession, language: Language) -> Flask:
         catalogues = {code: words("review", code) for code in LANGUAGES}
         return render_template("page.html", language=language, words=catalogues)
 
+    def page_language() -> Language:
+        return next((code for code in LANGUAGES if code == request.args.get("lang")), language)
+
     @app.get("/api/state")
     def state() -> Response:
-        return _json_response(session.state())
+        return Response(session.state(_tab(), page_language()), mimetype="application/json")
+
+    @app.get("/api/revision")
+    def revision() -> ResponseReturnValue:
+        return {"revision": session.revision(_tab())}
 
     @app.post("/api/decide")
-    def decide() -> Response:
-        return _json_response(session.decide(ReviewDecision.model_validate_json(request.get_data())))
+    def decide() -> ResponseReturnValue:
+        return session.decide(_tab(), ReviewDecision.model_validate_json(request.get_data())).model_dump()
 
     @app.post("/api/undo")
-    def undo() -> Response:
-        return _json_response(session.undo())
+    def undo() -> ResponseReturnValue:
+        return session.undo(_tab()).model_dump()
 
-    @app.errorhandler(DecisionRefused)
-    def refused(error: DecisionRefused) -> ResponseReturnValue:
-        return {"why": error.why}, 409
-
-    @app.errorhandler(PromptvetError)
-    @app.errorhandler(ValidationError)
-    def invalid_input(error: Exception) -> ResponseReturnValue:
-        return {"why": "mistake", "detail": Secrets().hide_in_message(str(error))}, 422
+    @app.errorhandler(Exception)
+    def explain(error: Exception) -> ResponseReturnValue:
+        if isinstance(error, HTTPException):
+            return error
+        if isinstance(error, DecisionRefused):
+            return {"why": error.why, **error.facts}, 409
+        if _is_disk_full(error):
+            return {"why": "disk_full"}, 507
+        detail = say(Secrets().hide_in_message(str(error)), page_language())
+        if isinstance(error, PromptvetError | ValidationError):
+            return {"why": "mistake", "detail": detail}, 422
+        log.error(type(error).__name__, exc_info=error)
+        return {"why": "unexpected", "detail": detail}, 500
 
     @app.after_request
     def add_security_headers(response: Response) -> Response:
@@ -275,12 +354,12 @@ def create_app(session: ReviewSession, language: Language) -> Flask:
 def serve(app: Flask, port: int | None) -> Iterator[str]:
     """Yields the page's secret link, and serves it until the block ends. Raises InputError if the port is taken."""
     secret = secrets.token_hex(16)
-    refusal = Forbidden("Open the whole link that `promptvet review` printed. It is new each time the command starts.")
+    refusal = Forbidden(" ".join(map(Notice("review.wrong_link").say, LANGUAGES)))
     guarded = DispatcherMiddleware(refusal, {f"/{secret}": app})
     try:
         listener = socket.create_server((HOST, port or 0))
     except OSError:
-        raise InputError(f"--port: {port} is in use, or not allowed. Give another, or leave the option out.") from None
+        raise InputError(Notice("review.port_in_use", port=str(port))) from None
     with listener:
         port = int(listener.getsockname()[1])
         server = make_server(HOST, port, guarded, threaded=True, request_handler=_QuietHandler, fd=listener.fileno())
@@ -299,16 +378,47 @@ class _QuietHandler(WSGIRequestHandler):
         """Logs nothing."""
 
 
-def _find_item(items: Sequence[QueueItem], key: str, row: int) -> QueueItem:
-    """Returns the item with this key, even if its row has moved. Among identical rows, it is the nearest to `row`."""
-    matches = [item for item in items if item.key == key]
-    if not matches:
-        raise DecisionRefused("changed")
-    return min(matches, key=lambda item: abs(item.index - row))
+def _tab() -> str:
+    return request.args.get("tab", "")
 
 
-def _json_response(record: BaseModel) -> Response:
-    return Response(record.model_dump_json(), mimetype="application/json")
+def _json_pieces(value: Any) -> Iterator[str]:
+    """Yields a value's JSON, with each card of a state as a piece of its own."""
+    if isinstance(value, ReviewState | Listing | dict):
+        yield "{"
+        for number, (name, member) in enumerate(dict(value).items()):
+            yield f"{',' if number else ''}{json.dumps(name)}:"
+            yield from _json_pieces(member)
+        yield "}"
+    elif isinstance(value, Iterator):
+        yield "["
+        for number, card in enumerate(value):
+            yield ("," if number else "") + _to_json(card)
+        yield "]"
+    else:
+        yield _to_json(value)
+
+
+def _to_json(value: Any) -> str:
+    # Pydantic's own encoder would leave a UTF-8 copy attached to each text that is not ASCII.
+    return json.dumps(value, ensure_ascii=False, default=vars)
+
+
+def _is_disk_full(error: BaseException | None) -> bool:
+    """Returns whether an error, or one that it was raised in place of, is for lack of space."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    if getattr(error, "sqlite_errorname", "") in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
+        return True
+    return error is not None and _is_disk_full(error.__context__)
+
+
+def _free_large_blocks_at_once() -> None:
+    """Stops glibc from keeping freed copies of a large file, of which it would keep two for each thread."""
+    if sys.platform == "linux":
+        mmap_threshold_option = -3
+        with suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(mmap_threshold_option, 1 << 20)
 
 
 def _refuse_other_sites() -> None:
@@ -319,7 +429,7 @@ def _refuse_other_sites() -> None:
     own_origin = request.host_url.removesuffix("/")
     sent_by = request.headers.get("Sec-Fetch-Site", "none")
     if request.headers.get("Origin", own_origin) != own_origin or sent_by not in ("none", "same-origin"):
-        abort(403, "Other sites may not use this page. Paste its link into the address bar.")
+        abort(403, " ".join(map(Notice("review.other_site").say, LANGUAGES)))
     # Another site's form cannot send JSON, even from a browser that names no origin.
     if request.method == "POST" and not request.is_json:
         abort(415)

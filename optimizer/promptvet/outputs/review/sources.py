@@ -6,7 +6,7 @@
   makes a new `FileVersion` in memory, and saving it is refused if the file on disk has changed:
 
       version = file.current.edited([3], {("expected",): "refund"})  # Changes one field of the row at index 3.
-      file.save(version, save)  # `save` is from `CaseFile.writing`.
+      file.save(version)
 
 - Runs. The latest runs supply the agent's answers, and the doubts about expected answers.
 - `HoldoutFilter`, which hides the answers to held-out cases: the cases that are kept back to test a winning prompt.
@@ -14,22 +14,23 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from promptvet.cases.fields import REJECTED, source_of, status_of
-from promptvet.cases.files import CaseFile, Changes, Row, Save, case_file, content_on_disk, without_empty_fields
+from promptvet.cases.files import FileVersion, Row, case_file, has_content, spliced
 from promptvet.cases.identity import copies_among, input_hash
 from promptvet.cases.lock import open_lock
 from promptvet.cases.reading import CaseEntry, CaseReader
 from promptvet.cases.split import CaseSet
-from promptvet.config.files import read_bytes
+from promptvet.config.files import write_files
 from promptvet.errors import InputError
 from promptvet.evaluation.calibration.labels import LabelledRow, LabelQuestion
 from promptvet.evaluation.scoring import Scoring
+from promptvet.notices import Notice
 from promptvet.records import Attempt
 from promptvet.results import EvalResult
 from promptvet.runs.experiment import Experiment
@@ -40,95 +41,104 @@ from promptvet_metrics import Case
 from promptvet_metrics.records import as_text, digest, labels_of, normal
 
 MAX_LABEL_CHARS = 80  # A longer expected answer is free text, and not a class to choose from.
+_BLOCK_BYTES = 4096
 
 
 class DecisionRefused(Exception):
-    """Raised when a person's decision cannot be saved. `why` is a key under `errors` in the page's catalogue."""
+    """Raised when a person's decision cannot be saved.
 
-    def __init__(self, why: str) -> None:
+    `why` is a key under `errors` in the page's catalogue, and `facts` are sent to the page with it.
+    """
+
+    def __init__(self, why: str, **facts: str | None) -> None:
         super().__init__(why)
         self.why = why
+        self.facts = facts
 
 
-@dataclass(frozen=True)
-class FileVersion:
-    """A file's content at one moment, and the rows in it."""
+class Snapshot:
+    """What it takes to restore a file byte for byte after one change. It keeps only the blocks that differ."""
 
-    file: CaseFile
-    content: bytes
-    rows: list[Row]
+    def __init__(self, before: FileVersion, after: FileVersion) -> None:
+        old, new = before.content, after.content
+        self._start = 0
+        while self._start + _BLOCK_BYTES <= len(old) and new.startswith(
+            old[self._start : self._start + _BLOCK_BYTES], self._start
+        ):
+            self._start += _BLOCK_BYTES
+        old_end, self._end = len(old), len(new)
+        while min(old_end, self._end) - _BLOCK_BYTES >= self._start and new.endswith(
+            old[old_end - _BLOCK_BYTES : old_end], 0, self._end
+        ):
+            old_end, self._end = old_end - _BLOCK_BYTES, self._end - _BLOCK_BYTES
+        self.old_bytes = old[self._start : old_end]
+        self._old_rows = before.rows
+        self._new_hash = hash(new)
 
-    @cached_property
-    def hashes(self) -> list[str]:
-        """For each row, a hash of the file's name and the row's values."""
-        return [digest([str(self.file.path), without_empty_fields(row.values)]) for row in self.rows]
-
-    def edited(self, indexes: Sequence[int], changes: Changes) -> "FileVersion":
-        """Returns the version with the same changes in each of these rows. Raises InputError if one cannot be made."""
-        version = self
-        for index in indexes:
-            version = FileVersion(self.file, *self.file.edit(version.content, version.rows, index, changes))
-        return version
+    def restored(self, current: FileVersion) -> FileVersion | None:
+        """Returns the version before the change, or None if the file has changed again since."""
+        if hash(current.content) != self._new_hash:
+            return None
+        content = spliced(current.content, self._start, self._end, self.old_bytes)
+        return FileVersion(current.file, content, self._old_rows)
 
 
 class RowKeys:
-    """Gives each row the key by which the page refers to it. A key follows its row around the file, until it changes.
+    """Gives each row of one file the key by which the page refers to it. A key follows its row, until that changes.
 
     Equal rows share a key. If another program removes or changes one of them, there is no telling which, so the rest
     get a new key. Otherwise, a decision on the one that is gone would be written to its twin.
     """
 
     def __init__(self) -> None:
-        self._counts: dict[Path, Counter[str]] = defaultdict(Counter)
+        self._counts: Counter[str] = Counter()
         self._losses: Counter[str] = Counter()
 
-    def key(self, row_hash: str) -> str:
-        """Returns the key of the rows with this hash."""
-        return f"{row_hash}-{self._losses[row_hash]}"
+    def key(self, row: Row) -> str:
+        """Returns the key of the rows with these values."""
+        return f"{row.content_hash}-{self._losses.get(row.content_hash, 0)}"
 
-    def note_read(self, version: FileVersion) -> None:
-        """Takes note of a version from disk, which another program may have written."""
-        counts = Counter(version.hashes)
-        fewer = self._counts[version.file.path] - counts
-        self._losses.update(fewer.keys() & counts.keys())
-        self._counts[version.file.path] = counts
-
-    def note_saved(self, version: FileVersion) -> None:
-        """Takes note of a version that the page wrote."""
-        self._counts[version.file.path] = Counter(version.hashes)
+    def note(self, version: FileVersion, is_ours: bool) -> None:
+        """Takes note of a version that the page wrote, or else of one from disk."""
+        counts = Counter(row.content_hash for row in version.rows)
+        if not is_ours:
+            self._losses.update((self._counts - counts).keys() & counts.keys())
+        self._counts = counts
 
 
 class ReviewedFile:
     """A file that the page edits, and that other programs may change meanwhile. `current` is its latest version.
 
-    `unsaved` is the initial content of a file that does not exist yet. The file is created by the first `save`.
+    If the file `is_new`, it does not exist yet, and is created by the first `save`.
     """
 
-    def __init__(self, file: CaseFile, keys: RowKeys, unsaved: bytes | None = None) -> None:
-        self.path = file.path
-        self.keys = keys
-        content = unsaved or read_bytes(file.path)
-        self._on_disk = None if unsaved else content
-        self.current = FileVersion(file, content, file.rows_in(content))
-        keys.note_read(self.current)
+    def __init__(self, version: FileVersion, keys: Mapping[Path, RowKeys], is_new: bool = False) -> None:
+        self.path = version.file.path
+        self.key = digest(str(self.path), 8)
+        self.keys = keys[self.path]
+        self.current = version
+        self._is_new = is_new
+        self.keys.note(version, is_ours=False)
 
     def has_changed(self) -> bool:
         """Returns whether another program has written, created or deleted the file."""
-        return content_on_disk(self.path) != self._on_disk
+        return not has_content(self.path, None if self._is_new else self.current.content)
 
     def is_open_elsewhere(self) -> bool:
         """Returns whether Excel or LibreOffice has the file open, and so might save an older copy over it."""
         lock_names = (f"~${self.path.name}", f".~lock.{self.path.name}#")
         return any(self.path.with_name(name).exists() for name in lock_names)
 
-    def save(self, version: FileVersion, save: Save) -> None:
+    def save(self, version: FileVersion) -> None:
         """Replaces the file atomically. Raises InputError if it cannot be written, or has just changed."""
         if self.path.exists() and not os.access(self.path, os.W_OK):
-            raise InputError(f"{self.path}: is read-only. Make it writable.")
-        save({self.path: version.content})
-        self._on_disk = version.content
+            raise InputError(Notice("case_file.read_only", file=str(self.path)))
+        if self.has_changed():
+            raise InputError(Notice("case_file.just_changed", file=str(self.path)))
+        write_files({self.path: version.content})
         self.current = version
-        self.keys.note_saved(version)
+        self._is_new = False
+        self.keys.note(version, is_ours=True)
 
 
 @dataclass(frozen=True)
@@ -161,21 +171,46 @@ class QueueItem:
     @property
     def key(self) -> str:
         """The name by which the page refers to the case. It changes if any of the case's rows does."""
-        return " ".join(self.file.keys.key(self.file.current.hashes[index]) for index in self.indexes)
+        rows = self.file.current.rows
+        return " ".join([self.file.key, *(self.file.keys.key(rows[index]) for index in self.indexes)])
 
 
 class ExperimentFiles:
-    """All of an experiment's case files, opened for review."""
+    """All of an experiment's case files, opened for review. `items` has an item for each case."""
 
-    def __init__(self, experiment: Experiment, keys: RowKeys) -> None:
+    def __init__(self, experiment: Experiment, keys: Mapping[Path, RowKeys]) -> None:
         self.experiment = experiment
-        self.files = [ReviewedFile(case_file(path, self._reader().layout), keys) for path in self._paths()]
+        layout = self._reader().layout
+        self.files = [ReviewedFile(case_file(path, layout).read_version(), keys) for path in self._paths()]
+        self.items = self._read_items()
 
     def have_changed(self) -> bool:
         """Returns whether another program has changed, added or removed a case file."""
         return self._paths() != [file.path for file in self.files] or any(file.has_changed() for file in self.files)
 
-    def items(self, edited: FileVersion | None = None) -> list[QueueItem]:
+    def labels(self) -> list[str]:
+        """Returns the train cases' distinct expected answers if they are a few short class labels, or else none."""
+        cases = [case for case in self.experiment.cases.all if case.expected is not None]
+        labels = sorted({normal(case.expected) for case in self.experiment.cases.train if case.expected is not None})
+        are_short = all(len(label) <= MAX_LABEL_CHARS and "\n" not in label for label in labels)
+        return labels if are_short and any(labels_of(cases).values()) else []
+
+    def save(self, item: QueueItem, edited: FileVersion, needs_check: bool) -> None:
+        """Saves a version of an item's file in which only that item has changed. Raises as `_accept` does."""
+        # Two readers, as one would number the second case as a copy of the first.
+        old, new = (self._reader().case(version.rows[item.index]) for version in (item.file.current, edited))
+        if old.id == new.id:
+            new_item = replace(item, case=replace(new, id=item.case.id))
+            items = [new_item if other is item else other for other in self.items]
+        else:
+            # Copies are numbered in order, so other ids may change with this one.
+            items = self._read_items(edited)
+        if needs_check:
+            self._accept(item, items)
+        item.file.save(edited)
+        self.items = items
+
+    def _read_items(self, edited: FileVersion | None = None) -> list[QueueItem]:
         """Returns an item for each case. If `edited` is given, that unsaved version is read in place of its file."""
         reader = self._reader()
         rows_by_case = defaultdict(list)
@@ -190,21 +225,13 @@ class ExperimentFiles:
             items.append(QueueItem(file, first_index, case, tuple(index for index, _ in rows[1:])))
         return items
 
-    def labels(self) -> list[str]:
-        """Returns the train cases' distinct expected answers if they are a few short class labels, or else none."""
-        cases = [case for case in self.experiment.cases.all if case.expected is not None]
-        labels = sorted({normal(case.expected) for case in self.experiment.cases.train if case.expected is not None})
-        are_short = all(len(label) <= MAX_LABEL_CHARS and "\n" not in label for label in labels)
-        return labels if are_short and any(labels_of(cases).values()) else []
-
-    def accept_edit(self, item: QueueItem, edited: FileVersion) -> None:
-        """Checks an edit before it is saved, and updates the lock file if the edit changes the case's id.
+    def _accept(self, item: QueueItem, items: Sequence[QueueItem]) -> None:
+        """Checks the `items` as they will be after an edit, and updates the lock file if that changes the item's id.
 
         Raises InputError if the experiment would no longer load. Raises DecisionRefused if the id would change while
         other cases name it as the case that they were derived from.
         """
         experiment = self.experiment
-        items = self.items(edited)
         entries = [CaseEntry(other.case, other.place) for other in items if status_of(other.case) != REJECTED]
         check_cases(
             experiment.source,

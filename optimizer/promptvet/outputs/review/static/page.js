@@ -4,14 +4,27 @@
 import { draw, drawStatus, say, undecided, words } from "./view.js";
 
 const QUEUES = ["drafts", "imports", "suspects", "answers"];
-const KEYS = { approve: "a", reject: "r", keep: "k", pass: "p", fail: "f", first: "1", second: "2", tie: "t" };
+const KEYS = {
+  approve: "a", reject: "r", keep: "k", pass: "p", fail: "f", first: "1", second: "2", tie: "t",
+  solved: "p", partly: "h", failed: "f",
+};
 const EDITED_BY = { drafts: "approve", imports: "approve", suspects: "correct" };
 const MAX_NUMBERED_LABELS = 9;
 const MAX_LABELS = 100;
+const MAX_LABEL_CHARS = 80;
+const CHECK_EVERY_MS = 2000;
+
+// The server undoes only this tab's decisions. The name outlasts a reload, but is not there for a duplicate to copy.
+const TAB = sessionStorage.getItem("tab") ?? crypto.randomUUID();
+const takeName = () => sessionStorage.removeItem("tab");
+takeName();
+window.addEventListener("pageshow", takeName);
+window.addEventListener("pagehide", () => sessionStorage.setItem("tab", TAB));
 
 // `at` is past the last card when a queue is done. `edits` is set while editing, and `isWaiting` while the card
 // on the screen may be replaced. `saves` counts the requests under way, and `last` is what was done last.
-const page = { queues: null, queue: null, at: 0, edits: null, error: null, isWaiting: false, saves: 0, last: "" };
+// `overwritten` has the decided cards that something else has since made undecided.
+const page = { queues: null, queue: null, at: 0, edits: null, error: null, isWaiting: false, saves: 0, last: "", overwritten: [] };
 const cards = () => page.queues[page.queue].cards;
 const current = () => cards()[page.at];
 const show = () => draw(page, commands());
@@ -20,11 +33,12 @@ async function request(path, body) {
   const options = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   let response, reply;
   try {
-    response = await fetch(`api/${path}`, options);
+    response = await fetch(`api/${path}?tab=${TAB}&lang=${document.documentElement.lang}`, options);
     reply = await response.json();
   } catch {
+    if (!response || response.ok) throw { why: "unreachable" };
     // A command that was started again on the same port has another link.
-    if (!response || response.status === 403) throw { why: "unreachable" };
+    if (response.status === 403) throw { why: "restarted" };
     throw { why: "mistake", detail: `${response.status} ${response.statusText}` };
   }
   if (!response.ok) throw reply;
@@ -77,10 +91,12 @@ function unchanged(wanted, among) {
   return equal.find((card) => card.row === wanted.row) ?? equal[0];
 }
 
+const textOf = (card, ...roles) => card.fields.find((field) => roles.includes(field.role))?.text;
+const inputOf = (card) => textOf(card, "input", "turns");
+
 // The card that `wanted` has become, now that another program has changed it. A line number proves nothing, and nor
 // does an id alone, as ids get renumbered. So it must have both the id and the input, and no other card may fit.
 function changedFrom(wanted, before, after) {
-  const inputOf = (card) => card.fields.find((field) => ["input", "turns"].includes(field.role))?.text;
   const onlyIn = (these, those) => {
     const keys = new Set(those.map((card) => card.key));
     return these.filter((card) => !keys.has(card.key) && inputOf(card) === inputOf(wanted));
@@ -89,17 +105,59 @@ function changedFrom(wanted, before, after) {
   return onlyIn(after, before).find((card) => card.id === wanted.id);
 }
 
-// Shows the state of the files, at `card` or else at the first undecided one.
-function showState(state, queue, card) {
+// Returns the undecided cards of `state` that the page has shown as decided, such as those a spreadsheet saved over.
+function overwrittenIn(state) {
+  const name = (card) => JSON.stringify([card.id, textOf(card, "output", "output_1")]);
+  return QUEUES.flatMap((queue) => {
+    const before = page.queues?.[queue].cards ?? [];
+    const wereOpen = new Set(undecided(before).filter((card) => !card.wasDecided).map(name));
+    const wereDecided = new Set(before.filter((card) => card.state || card.wasDecided).map(name));
+    return undecided(state.queues[queue].cards).filter((card) => wereDecided.has(name(card)) && !wereOpen.has(name(card)));
+  });
+}
+
+// Shows the state of the files, at `card` or else at the first undecided one. `undone` is a card just taken back.
+function showState(state, queue, card, undone) {
+  page.overwritten = overwrittenIn(state).filter((lost) => lost !== undone);
+  for (const lost of page.overwritten) lost.wasDecided = true;
   Object.assign(page, state);
   page.queue = queue ?? QUEUES.find((name) => undecided(page.queues[name].cards).length) ?? QUEUES[0];
   if (card) goTo(cards().indexOf(card));
   else goToUndecided(0);
 }
 
-async function load(queue, wanted) {
+async function load(queue, undone) {
   const state = await request("state");
-  showState(state, queue, wanted && unchanged(wanted, state.queues[queue].cards));
+  const card = undone && unchanged(undone, state.queues[queue].cards);
+  showState(state, queue, card, card);
+}
+
+// Brings the page up to date with other programs and tabs, unless the person is busy here or elsewhere.
+// An error is left for their next decision to report, as a file may be broken for a moment while it is being saved.
+let isChecking = false;
+async function checkForChanges() {
+  const isBusy = () => !page.queues || page.saves || page.edits || page.error || !document.hasFocus();
+  if (isChecking || isBusy()) return;
+  isChecking = true;
+  try {
+    const before = lastRequest;
+    if ((await request("revision")).revision === page.revision) return;
+    const state = await request("state");
+    if (isBusy() || lastRequest !== before) return;
+    const card = current();
+    const after = state.queues[page.queue].cards;
+    const same = card && unchanged(card, after);
+    const { scrollY } = window;
+    showState(state, page.queue, same ?? (card && changedFrom(card, cards(), after)));
+    // A key that was meant for the old card must not decide the new one.
+    if (card && !same) page.error = { why: "replaced" };
+    show();
+    if (same) window.scrollTo(0, scrollY);
+  } catch (error) {
+    if (!error.why) throw error;
+  } finally {
+    isChecking = false;
+  }
 }
 
 const goneError = (card) => ({ why: "gone", detail: `${card.id} · ${card.place}` });
@@ -119,9 +177,11 @@ async function refresh(queue, card) {
   return found ? { why: "changed" } : goneError(card);
 }
 
-async function save(queue, card, action, edits) {
-  const saved = await request("decide", { queue, key: card.key, row: card.row, action, edits });
+async function save(queue, card, action, edits, adds_label = false) {
+  const saved = await request("decide", { queue, key: card.key, row: card.row, action, edits, adds_label });
   Object.assign(page, { can_undo: true, last: saved.state });
+  card.wasDecided = false;
+  if (adds_label) page.revision = null;
   return saved;
 }
 
@@ -143,16 +203,18 @@ function decide(action, edits = {}) {
     page.error = isInView || error.why !== "changed" ? error : goneError(card);
     if (isInView) goTo(Math.max(0, cards().indexOf(card)));
     if (isInView && error.why === "changed") waitFor(async () => (page.error = await refresh(queue, card)));
+    // The agent's answer is no known label. The editor has the ways to go on.
+    if (isInView && error.why === "new_label") page.edits = new Map(Object.entries(edits));
     show();
   }));
 }
 
 // The editor stays open until the save has worked, so that no typing is lost.
-function saveEdits() {
+function saveEdits(addsLabel) {
   const [queue, card] = [page.queue, current()];
   waitFor(async () => {
     try {
-      Object.assign(card, await save(queue, card, EDITED_BY[queue], Object.fromEntries(page.edits)), { isGone: false });
+      Object.assign(card, await save(queue, card, EDITED_BY[queue], Object.fromEntries(page.edits), addsLabel), { isGone: false });
     } catch (error) {
       throw error.why === "changed" ? await refresh(queue, card) : error;
     }
@@ -161,12 +223,23 @@ function saveEdits() {
   });
 }
 
+// Whether the likeliest edit is a new label, as there are too many for the digit keys. They may be too many, for the
+// number of cases, to count as labels.
+function labelMustBeTyped() {
+  const { labels, digits } = page.queues[page.queue];
+  const isShort = (text) => text && text.length <= MAX_LABEL_CHARS && !text.includes("\n");
+  const answers = new Set(cards().map((card) => textOf(card, "expected")).filter(isShort));
+  if (labels.length) return labels.length > Object.keys(digits).length;
+  return answers.size > MAX_NUMBERED_LABELS && answers.has(textOf(current(), "expected"));
+}
+
 function edit() {
   page.edits = new Map();
   show();
-  const box = document.querySelector(page.queue === "suspects" ? ".answers .box" : ".box");
+  const answer = page.queue === "suspects" ? document.querySelector(".answers .box") : labelMustBeTyped() && document.querySelector(".expected .box");
+  const box = answer || document.querySelector(".box");
   box?.focus();
-  if (page.queue === "suspects") box?.select();
+  if (answer) box.select();
   else box?.setSelectionRange(box.value.length, box.value.length);
 }
 
@@ -199,7 +272,7 @@ function decisions(card, expect) {
     };
     // While there is an error, Esc closes that, and keeps the typing.
     const cancelKey = page.error ? null : "Escape";
-    return [command(`save_${EDITED_BY[page.queue]}`, "Ctrl+Enter", saveEdits), command("cancel", cancelKey, cancel)];
+    return [command(`save_${EDITED_BY[page.queue]}`, "Ctrl+Enter", () => saveEdits()), command("cancel", cancelKey, cancel)];
   }
   if (!card) {
     const next = QUEUES.find((name) => undecided(page.queues[name].cards).length);
@@ -214,27 +287,42 @@ function decisions(card, expect) {
   return choices;
 }
 
+// The ways to go on from a label that is none of the known ones. Adding it has no key, so that no haste adds a typo.
+function labelChoices(expected) {
+  const { error } = page;
+  if (error?.why !== "new_label" || !page.edits) return [];
+  const choice = (name, key, label) => command(name, key, () => {
+    page.edits.set(expected.name, label);
+    saveEdits(name === "add_label");
+  }, { text: say(words().actions[name], error) });
+  return [error.close && choice("use_label", "Enter", error.close), choice("add_label", null, error.label)].filter(Boolean);
+}
+
 function commands() {
-  const dismiss = [command("dismiss", "Escape", () => (page.error = null))];
+  const dismiss = command("dismiss", "Escape", () => (page.error = null));
   if (!page.queues) return { dismiss: [] };
   const card = current();
   const expected = card?.fields.find((field) => field.role === "expected" && field.editable);
   const expect = (text) => decide(EDITED_BY[page.queue], { [expected.name]: text });
-  const known = page.queues[page.queue].labels;
+  const { labels: known, digits } = page.queues[page.queue];
   const labels = expected?.text && !page.edits && known.length <= MAX_LABELS ? known : [];
   const disabled = Boolean(page.edits);
   const switchTo = (name) => () => waitFor(() => load(name));
   // Most projects import no logs, and so have no tab for them.
   const tabs = QUEUES.filter((name) => name !== "imports" || name === page.queue || page.queues[name].cards.length);
   const following = tabs[(tabs.indexOf(page.queue) + 1) % tabs.length];
-  const translate = () => (document.documentElement.lang = document.documentElement.lang === "zh" ? "en" : "zh");
+  const translate = () => {
+    document.documentElement.lang = document.documentElement.lang === "zh" ? "en" : "zh";
+    // The server words this one.
+    if (page.label_problem) page.revision = null;
+  };
   return {
-    dismiss: page.error ? dismiss : [],
+    dismiss: page.error ? [...labelChoices(expected), dismiss] : [],
     tabs: tabs.map((name) => command(name, name === following ? "q" : null, switchTo(name),
       { text: words().queues[name], chosen: name === page.queue, disabled })),
     tools: [command("language", "l", translate, { text: words().other_language })],
     decisions: decisions(card, expect),
-    labels: labels.map((text, index) => command("label", labels.length > MAX_NUMBERED_LABELS ? null : String(index + 1),
+    labels: labels.map((text) => command("label", Object.keys(digits).find((digit) => digits[digit] === text),
       () => expect(text), { text, chosen: text === expected.text })),
     moves: page.edits ? [] : [
       command("undo", "u", undo, { disabled: !page.can_undo }),
@@ -255,7 +343,7 @@ document.addEventListener("keydown", (event) => {
   // These keys belong to an input method. Safari ends the composition before the last of them, which only 229 tells.
   if (event.isComposing || event.keyCode === 229) return;
   const key = keyOf(event);
-  if (page.edits && !["Ctrl+Enter", "Escape"].includes(key)) return;
+  if (page.edits && !["Ctrl+Enter", "Enter", "Escape"].includes(key)) return;
   if (key === "Enter" && event.target.closest("button")) return;
   const pressed = key && Object.values(commands()).flat().find((candidate) => candidate.key === key);
   if (!pressed) return;
@@ -267,5 +355,8 @@ document.addEventListener("keydown", (event) => {
 window.addEventListener("beforeunload", (event) => {
   if (page.saves || page.edits?.size) event.preventDefault();
 });
+
+window.addEventListener("focus", checkForChanges);
+setInterval(checkForChanges, CHECK_EVERY_MS);
 
 waitFor(() => load());

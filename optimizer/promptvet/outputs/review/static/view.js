@@ -4,6 +4,7 @@ const WORDS = JSON.parse(document.querySelector("#words").textContent);
 const KEY_NAMES = { ArrowLeft: "←", ArrowRight: "→", Escape: "Esc" };
 const ANSWERS = ["expected", "rubric", "answer", "output", "output_1", "output_2"];
 const WARNINGS = ["doubt", "diagnosis", "proposer"];
+const MAX_NAMED = 10;
 
 export const words = () => WORDS[document.documentElement.lang];
 export const say = (text, figures) => text.replace(/\{(\w+)\}/g, (_, name) => figures[name]);
@@ -64,7 +65,15 @@ function editor(field, page) {
   const original = box.value;
   box.value = edits.get(field.name) ?? original;
   box.rows = Math.min(12, box.value.split("\n").length + Math.floor(box.value.length / 80));
-  box.oninput = () => (box.value === original ? edits.delete(field.name) : edits.set(field.name, box.value));
+  box.oninput = () => {
+    if (box.value === original) edits.delete(field.name);
+    else edits.set(field.name, box.value);
+    // Its choices were for the old text.
+    if (page.error?.why === "new_label") {
+      page.error = null;
+      fill("#alert", []);
+    }
+  };
   const differs = page.error?.why === "changed" && box.value !== original;
   return [box, list, differs && make("p", { className: "faint text" }, say(words().in_the_file, { text: original }))];
 }
@@ -117,9 +126,12 @@ function main(page, commands) {
   const { cards } = listing;
   const card = cards[page.at];
   const left = undecided(cards).length;
+  const lost = undecided(page.overwritten).map(({ id }) => id);
   const notices = [
+    lost.length && say(words().overwritten, { cases: lost.slice(0, MAX_NAMED).join(", ") + (lost.length > MAX_NAMED ? ", …" : "") }),
     page.open_elsewhere.length && say(words().open_elsewhere, { files: page.open_elsewhere.join(", ") }),
     listing.withheld && say(words().withheld, { count: listing.withheld }),
+    listing.known_failures && say(words().known_failures, { count: listing.known_failures }),
   ];
   const position = card && `${say(words().position, { number: page.at + 1, count: cards.length })} · ${say(words().left, { count: left })}`;
   return [
@@ -130,8 +142,9 @@ function main(page, commands) {
   ];
 }
 
-function errorView({ why, detail }, dismiss) {
-  return make("div", {}, make("p", {}, words().errors[why]), detail && make("pre", {}, detail), dismiss.map(button));
+function errorView(error, choices) {
+  const text = say(words().errors[error.why], error);
+  return make("div", {}, make("p", {}, text), error.detail && make("pre", {}, error.detail), choices.map(button));
 }
 
 const fill = (selector, nodes) => document.querySelector(selector).replaceChildren(...nodes.filter(Boolean));
