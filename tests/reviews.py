@@ -1,5 +1,6 @@
 """Projects with something to review, and the page's server as its script uses it."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -50,24 +51,36 @@ class Page:
     def __init__(self, labels=None, encoding="utf-8-sig"):
         desk = ReviewSession(Path("experiment.yaml"), LabelFile(labels and Path(labels), encoding))
         self.client = create_app(desk, "en").test_client()
+        self.query = {}
+
+    def in_tab(self, tab, lang="en"):
+        page = copy.copy(self)
+        page.query = {"tab": tab, "lang": lang}
+        return page
+
+    def revision(self):
+        return self.client.get("/api/revision", query_string=self.query).json["revision"]
+
+    def listing(self, queue):
+        return self.state().json["queues"][queue]
 
     def state(self):
-        return self.client.get("/api/state")
+        return self.client.get("/api/state", query_string=self.query)
 
     def cards(self, queue):
-        return self.state().json["queues"][queue]["cards"]
+        return self.listing(queue)["cards"]
 
     def ids(self, queue):
         return [card["id"] for card in self.cards(queue)]
 
-    def decide(self, queue, card, action, **edits):
+    def decide(self, queue, card, action, adds_label=False, **edits):
         """`card` is one that was fetched earlier, or a position in the queue."""
         card = self.cards(queue)[card] if isinstance(card, int) else card
         decision = {"queue": queue, "key": card["key"], "row": card["row"], "action": action, "edits": edits}
-        return self.client.post("/api/decide", json=decision)
+        return self.client.post("/api/decide", json=decision | {"adds_label": adds_label}, query_string=self.query)
 
     def undo(self):
-        return self.client.post("/api/undo", json={})
+        return self.client.post("/api/undo", json={}, query_string=self.query)
 
 
 def texts(card):

@@ -1,5 +1,7 @@
 import io
 import re
+import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from openpyxl.chart import BarChart, Reference
 from openpyxl.styles import Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
-from promptvet.cases.files import Layout, case_file
+from promptvet.cases.files import CaseFile, Layout, case_file
 from promptvet.errors import InputError
 
 SHEET = "xl/worksheets/sheet1.xml"
@@ -118,6 +120,33 @@ def test_any_text_reads_back_as_typed(suffix, old, new, index):
     assert found[index].values == {"input": old, "expected": new, "note": new}
 
 
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".yaml"])
+@given(
+    edits=st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["input", "note"]), TEXTS), min_size=1, max_size=4),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8-sig", "utf-16", "gb18030"]),
+)
+def test_editing_a_rows_own_lines_gives_what_editing_the_whole_file_does(suffix, edits, line_end, encoding):
+    file = case_file(Path(f"c{suffix}"), Layout(encoding=encoding))
+    text = case_file(file.path).create([{"input": "中"}, {"input": "a\nb"}] * 2).decode("utf-8-sig")
+    content = re.sub(r"\r?\n", line_end, text).encode(encoding)
+    rows = file.rows_in(content)
+    for index, name, value in edits:
+        wanted, wanted_rows = CaseFile.edit(file, content, rows, index, {(name,): value})
+        content, rows = file.edit(content, rows, index, {(name,): value})
+        assert content == wanted
+        assert [(row.place, row.values) for row in rows] == [(row.place, row.values) for row in wanted_rows]
+
+
+def test_a_csv_file_is_read_past_the_part_that_is_searched_for_its_header():
+    rows = [{"input": f"{number}\n" + "x" * 700_000} for number in range(3)]
+    file = case_file(Path("c.csv"))
+    content = file.create(rows)
+    assert [row.values for row in file.rows_in(content)] == rows
+    with pytest.raises(InputError, match="is not utf-8 text"):
+        file.rows_in(content + b"\xff")
+
+
 def workbook(prepare=lambda sheet: None):
     book = openpyxl.Workbook()
     for row in (["Cases"], ["note", "input", "expected"], [None, "one", "x"], [7, "two", "y", None, "aside"]):
@@ -184,3 +213,37 @@ def test_a_formula_is_never_overwritten():
     before = repacked(workbook(), SHEET, lambda xml: xml.replace(b"<v>7</v>", b"<f>3+4</f><v>7</v>"))
     with pytest.raises(InputError, match="cell A4 is a formula"):
         edited("c.xlsx", before, 1, note="8")
+
+
+def saved_by_libreoffice(content, folder):
+    if not (program := shutil.which("soffice")):
+        pytest.skip("there is no LibreOffice (soffice) on the PATH")
+    (folder / "c.xlsx").write_bytes(content)
+    options = ["--headless", f"-env:UserInstallation={(folder / 'profile').as_uri()}", "--convert-to", "xlsx"]
+    subprocess.run([program, *options, "--outdir", "saved", "c.xlsx"], cwd=folder, check=True, capture_output=True)
+    return (folder / "saved" / "c.xlsx").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_workbook_makes_a_round_trip_through_libreoffice(tmp_path):
+    file = case_file(Path("c.xlsx"))
+    texts = ["=1+1", "007", "TRUE", "2026-03-01", "退款 😀 <&>", "two\n lines", "bell\x07", "1" * 20]
+    content = file.append(workbook(), [{"input": text, "expected": "x"} for text in texts])
+    content = edited("c.xlsx", content, 1, expected="x", promptvet_status="approved")
+    wanted = [row.values for row in file.rows_in(content)]
+    assert [row["input"] for row in wanted] == ["one", "two", *texts]
+
+    content = saved_by_libreoffice(content, tmp_path)
+    assert b"LibreOffice" in parts(content)["docProps/app.xml"]
+    assert [row.values for row in file.rows_in(content)] == wanted
+    content = edited("c.xlsx", content, 0, expected="y", promptvet_status="rejected")
+    content = file.append(content, [wanted[2]])
+    wanted = [wanted[0] | {"expected": "y", "promptvet_status": "rejected"}, *wanted[1:], wanted[2]]
+
+    for version in (content, saved_by_libreoffice(content, tmp_path)):
+        assert [row.values for row in file.rows_in(version)] == wanted
+        sheet, totals = openpyxl.load_workbook(io.BytesIO(version))
+        assert (sheet["A1"].value, sheet["E4"].value, sheet["C3"].font.bold) == ("Cases", "aside", True)
+        assert [rule.formula1 for rule in sheet.data_validations.dataValidation] == ['"x,y"']
+        assert totals["A1"].value == '=COUNTIF(Sheet!C:C,"x")'
+        assert "xl/charts/chart1.xml" in parts(version)

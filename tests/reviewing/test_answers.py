@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from reviews import JUDGES_WORDS, RUBRIC, Page, doubted, judged, lines, texts
-from support import tickets
+from support import form, shown, tickets
 
 SCALE = {"type": "scale", "value": {"tone": "How warm it is"}}
 
@@ -68,6 +68,22 @@ def test_an_answer_that_is_shown_as_a_suspects_is_not_to_be_labelled(project):
     project.configure(metrics={"good": RUBRIC})
     labels = project.write("l.jsonl", [answer(n, output="returns") for n in (0, 1)])
     assert Page(labels).ids("answers") == ["t000"]
+    assert Page(labels).listing("answers")["known_failures"] == 1
+
+
+def test_an_outcome_can_be_partly_solved(project):
+    judged(project, {"type": "llm-rubric", "rubric": "outcome"})
+    verdicts = ["solved", "solved", "partly solved", "failed"]
+    project.server.script = lambda request: form("So.", verdict=verdicts[int(shown(request["messages"], "output")[-1])])
+    page = Page(project.write("l.jsonl", [answer(0, label="pass"), answer(1), answer(2), answer(3)]))
+    for number, action in enumerate(["solved", "partly", "failed"], 1):
+        page.decide("answers", number, action)
+    assert [card["state"] for card in page.cards("answers")] == ["solved", "solved", "partly", "failed"]
+    assert [row["label"] for row in lines("l.jsonl")] == ["pass", *verdicts[1:]]
+    (result,) = project.run("calibrate", "experiment.yaml", "--labels", "l.jsonl", "--probe", 0, "--json").json[
+        "metrics"
+    ]
+    assert (result["rows"], result["differences"]) == (4, [])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
+from promptvet.cases.files import CaseFile, case_file
+from promptvet.outputs.review import server
 from promptvet.runs.preflight.loading import open_experiment
 from reviews import RUBRIC, Page, drafts, lines, texts
 from support import tickets
@@ -80,7 +83,7 @@ def test_a_file_that_is_broken_meanwhile_is_left_alone_until_it_is_mended(page, 
 def test_an_approval_cannot_be_taken_back_once_a_run_may_have_tested_the_case(page, project):
     card = page.decide("drafts", 0, "approve").json
     project.eval()
-    assert (page.undo().status_code, page.decide("drafts", card, "reject").status_code) == (409, 409)
+    assert (page.undo().status_code, page.decide("drafts", card, "reject").json) == (409, {"why": "final"})
 
 
 @pytest.mark.parametrize(("edits", "words"), [({"input": " "}, '"input" is empty'), ({"expected": ""}, "expected")])
@@ -158,3 +161,94 @@ def test_undoing_the_edit_of_a_logged_case_with_no_id_brings_its_card_back(proje
     assert page.decide("imports", card, "approve", input="without the name").json["state"] == "approve"
     page.undo()
     assert page.cards("imports") == [card]
+
+
+def test_each_tab_undoes_only_its_own_decisions(page):
+    one, two = page.in_tab("one"), page.in_tab("two")
+    one.decide("drafts", 0, "approve")
+    assert (two.state().json["can_undo"], two.undo().json) == (False, {"why": "nothing_to_undo"})
+    two.decide("drafts", 1, "reject")
+    one.undo()
+    assert statuses() == [None, "draft", "rejected", "draft"]
+
+
+@pytest.mark.parametrize(("action", "status"), [("approve", "approved"), ("reject", "rejected")])
+def test_a_case_that_another_tab_decided_again_is_not_undone(page, action, status):
+    page.in_tab("one").decide("drafts", 0, "approve")
+    page.in_tab("two").decide("drafts", 0, action)
+    assert (page.in_tab("one").undo().json, statuses()[1]) == ({"why": "changed_since"}, status)
+
+
+def test_the_revision_changes_with_all_but_the_tabs_own_decisions(page, project):
+    seen = [page.state().json["revision"]]
+    page.decide("drafts", 0, "approve")
+    assert page.revision() == seen[0]
+    for change in (
+        lambda: page.in_tab("other").decide("drafts", 1, "approve"),
+        lambda: project.write("train.jsonl", drafts(range(4))),
+        lambda: project.write("~$train.jsonl", ""),
+        project.eval,
+    ):
+        change()
+        assert page.revision() not in seen
+        seen.append(page.revision())
+
+
+@pytest.mark.parametrize(
+    ("typed", "close"), [("shiping", "shipping"), ("Billing", "billing"), ("re", "returns"), ("x", None)]
+)
+def test_an_unknown_label_is_saved_only_once_it_is_confirmed(page, typed, close):
+    assert page.decide("drafts", 1, "approve", expected=typed).json == {
+        "why": "new_label",
+        "label": typed,
+        "close": close,
+    }
+    assert statuses() == [None, "draft", "draft", "draft"]
+    page.decide("drafts", 1, "approve", adds_label=True, expected=typed)
+    assert page.decide("drafts", 2, "approve", expected=typed).status_code == 200
+    assert [row["expected"] for row in lines("train.jsonl")[2:]] == [typed, typed]
+
+
+def test_a_digit_keeps_its_label_while_labels_come_and_go(page, project):
+    page.decide("drafts", 0, "approve", adds_label=True, expected="account")
+    project.write("train.jsonl", drafts(range(9), expected=lambda n: f"a{n}"))
+    digits = page.listing("drafts")["digits"]
+    assert list(digits.items())[:5] == list(
+        zip("12345", ["billing", "returns", "shipping", "account", "a0"], strict=True)
+    )
+    assert len(digits) == 9
+
+
+def test_labels_that_are_digits_are_their_own_keys(project):
+    project.write("train.jsonl", drafts(range(3), expected=lambda n: n))
+    assert Page().listing("drafts")["digits"] == {"0": "0", "1": "1", "2": "2"}
+
+
+def long_drafts(project, name):
+    rows = drafts(range(600), input=lambda n: f"{n} " + "a long question " * 50)
+    project.configure(cases={"path": name})
+    return project.write(name, case_file(Path(name)).create(rows)).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["c.jsonl", "c.csv", "c.yaml"])
+def test_a_file_is_parsed_once_and_no_copy_is_kept_for_undo(project, monkeypatch, name):
+    before, sizes, rows_in = long_drafts(project, name), [], CaseFile.rows_in
+    monkeypatch.setattr(CaseFile, "rows_in", lambda file, content: sizes.append(len(content)) or rows_in(file, content))
+    page = Page()
+    cards = page.cards("drafts")[100:108]
+    tracemalloc.start()
+    replies = [page.decide("drafts", card, "approve", expected="billing").status_code for card in cards]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    replies += [page.undo().status_code for _ in cards]
+    assert (set(replies), Path(name).read_bytes()) == ({200}, before)
+    assert [size for size in sizes if size > len(before) / 10] == [len(before)]
+    assert peak < 4 * len(before)
+
+
+def test_a_decision_past_the_snapshots_is_still_undone(page, monkeypatch):
+    monkeypatch.setattr(server, "MAX_SNAPSHOT_BYTES", 0)
+    for number in range(3):
+        page.decide("drafts", number, "approve", input=f"reworded\n{number}")
+    assert [page.undo().status_code for _ in range(3)] == [200] * 3
+    assert lines("train.jsonl") == tickets([0]) + drafts([1, 2, 3])

@@ -1,4 +1,5 @@
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -6,7 +7,7 @@ from playwright.sync_api import expect
 import promptvet
 from browsing import chromium, patient_page
 from promptvet.cases.files import case_file
-from reviews import JUDGES_WORDS, drafts, judged, lines
+from reviews import JUDGES_WORDS, doubted, drafts, judged, lines
 from searching import with_proposer
 from support import tickets
 
@@ -72,6 +73,8 @@ def test_drafts_are_approved_edited_rejected_and_undone_across_a_restart(project
 
 def test_an_edit_in_another_program_is_kept_and_shown(project, tab):
     project.write("train.jsonl", rows := drafts(range(3)))
+    # So that the decision comes before the page has noticed.
+    tab.route("**/api/revision*", lambda route: route.abort())
     with promptvet.review("experiment.yaml") as link:
         visit(tab, link)
         rows[1]["expected"] = "theirs"
@@ -115,6 +118,8 @@ def test_a_searchs_suspects_are_kept_or_corrected(project, tab):
         press(tab, "e")
         tab.keyboard.type("other")
         press(tab, "Control+Enter")
+        tab.click("[data-action=add_label]")
+        press(tab)
     assert column("train.jsonl", "expected")[1:3] == ["shipping", "other"]
     assert column("train.jsonl", "promptvet_checked")[:3] == [None, "kept", "corrected"]
 
@@ -189,3 +194,92 @@ def test_a_decision_that_does_not_reach_the_command_is_taken_back(project, tab):
         press(tab, "a")
         tab.wait_for_selector("#alert:has-text('Not saved')")
     assert (tab.inner_text("#case"), tab.locator("#state").count()) == ("t000", 0)
+
+
+@pytest.mark.parametrize("count", [36, 13], ids=["known labels", "too few cases to tell"])
+def test_with_many_labels_typing_goes_to_the_label(project, tab, count):
+    project.write("c.jsonl", rows := drafts(range(count), expected=lambda n: f"team_{'abcdefghijkl'[n % 12]}"))
+    project.configure(cases={"path": "c.jsonl"})
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        press(tab, "e")
+        tab.keyboard.type("team_k")
+        press(tab, "Control+Enter")
+    assert lines("c.jsonl")[0] == rows[0] | {"expected": "team_k", "promptvet_status": "approved"}
+
+
+def test_a_mistyped_label_is_queried_and_a_new_one_moves_no_digit(project, tab):
+    project.write("train.jsonl", drafts(range(4)))
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        press(tab, "e")
+        tab.fill("[name=expected]", "shiping")
+        press(tab, "Control+Enter")
+        press(tab, "Control+Enter")
+        assert lines("train.jsonl") == drafts(range(4))
+        press(tab, "Enter")
+        press(tab, "e")
+        tab.fill("[name=expected]", "account")
+        press(tab, "Control+Enter")
+        tab.click("[data-action=add_label]")
+        tab.wait_for_selector(".labels :text('account')")
+        press(tab, "1", "4")
+    assert column("train.jsonl", "expected") == ["shipping", "account", "billing", "account"]
+
+
+def test_decisions_that_a_spreadsheet_saves_over_come_back_and_are_named(project, tab):
+    project.write("train.jsonl", drafts(range(2)))
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        press(tab, "a", "r")
+        project.write("train.jsonl", drafts(range(2)))
+        expect(tab.locator("main > .warning")).to_contain_text("t000, t001")
+        assert (tab.inner_text("#case"), tab.locator("#state").count()) == ("t000", 0)
+        press(tab, "a", "a", "u")
+        assert tab.locator("main > .warning").count() == 0
+
+        project.write("train.jsonl", drafts([0, 7]))
+        expect(tab.locator("#alert")).to_contain_text("Read this one")
+        press(tab, "a")
+    assert lines("train.jsonl") == drafts([0, 7])
+
+
+def test_undo_stays_in_its_tab_and_outlasts_a_reload(project, tab):
+    project.write("train.jsonl", drafts(range(3)))
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+        press(tab, "a")
+        # Like a duplicated tab, this one starts with a copy of the first one's storage.
+        with tab.expect_popup() as popup:
+            tab.evaluate("window.open(location.href)")
+        popup.value.wait_for_selector("#case")
+        press(popup.value, "r")
+        tab.reload()
+        press(tab)
+        press(tab, "u")
+    assert column("train.jsonl", "promptvet_status") == ["draft", "rejected", "draft"]
+
+
+def test_after_a_restart_the_old_page_asks_for_the_new_link(project, tab):
+    project.write("train.jsonl", drafts(range(2)))
+    with promptvet.review("experiment.yaml") as link:
+        visit(tab, link)
+    with promptvet.review("experiment.yaml", port=urlsplit(link).port):
+        press(tab, "a")
+    assert "has a new link" in tab.inner_text("#alert")
+
+
+def test_the_chinese_page_explains_missing_rows_and_errors_and_offers_partly_solved(project, tab):
+    project.write("train.jsonl", tickets(range(3)))
+    doubted(project, "t001")
+    project.configure(metrics={"good": {"type": "llm-rubric", "rubric": "outcome"}})
+    rows = [{"input": row["input"], "output": "returns"} for row in tickets([0, 1, 2, 100])]
+    # The last row takes its values from the third, which therefore cannot be labelled.
+    project.write("l.yaml", [*rows, rows[2]])
+    with promptvet.review("experiment.yaml", labels="l.yaml", lang="zh") as link:
+        visit(tab, link)
+        press(tab, "q")
+        assert ["1 行" in text for text in tab.locator("main > .warning").all_inner_texts()] == [True, True]
+        press(tab, "h", "p")
+        assert "无法单独修改" in tab.inner_text("#alert")
+    assert column("l.yaml", "label") == ["partly solved", None, None, None, None]

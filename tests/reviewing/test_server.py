@@ -1,3 +1,4 @@
+import errno
 import signal
 import socket
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 import urllib3
 
 import promptvet
+from promptvet.notices import Notice
+from promptvet.outputs.review import server
 from reviews import Page, drafts, lines
 
 
@@ -56,6 +59,37 @@ def test_a_port_in_use_is_a_clear_error(project):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ran = project.run("review", "experiment.yaml", "--port", taken.getsockname()[1])
     assert (ran.code, ran.out) == (2, "") and "is in use" in ran.err
+
+
+def test_the_details_of_an_error_are_in_the_tabs_language(project):
+    project.write("c.yaml", "- &first {input: a, expected: x, promptvet_status: draft}\n- {<<: *first, input: b}\n")
+    project.configure(cases={"path": "c.yaml"})
+    page, problem = Page(), Notice("case_file.cannot_edit", place="c.yaml:1")
+    for lang in ("zh", "en"):
+        assert page.in_tab("one", lang).decide("drafts", 0, "approve").json["detail"] == problem.say(lang)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Path, "write_bytes"), (server, "exclusive_access")], ids=["file", "mutex"]
+)
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+def test_a_full_disk_is_named_and_loses_nothing(monkeypatch, owner, name, code):
+    def fail(*arguments):
+        raise OSError(code, "full")
+
+    page = Page()
+    card = page.cards("drafts")[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, fail)
+        assert page.decide("drafts", card, "approve").json == {"why": "disk_full"}
+    assert (lines("train.jsonl"), page.cards("drafts")[0]) == (drafts(range(3)), card)
+    assert page.decide("drafts", card, "approve").status_code == 200
+
+
+def test_any_other_failure_is_answered_in_words(monkeypatch):
+    page = Page()
+    monkeypatch.setattr(server, "all_run_ids", lambda: 1 / 0)
+    assert page.undo().json == {"why": "unexpected", "detail": "division by zero"}
 
 
 # Writes half of what it is given, and is then killed.

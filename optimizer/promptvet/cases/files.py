@@ -252,6 +252,10 @@ class CaseFile(ABC):
             new_rows = []
         if _filled_values(new_rows) != [without_empty_fields(values) for values in wanted]:
             raise InputError(Notice("case_file.cannot_edit", place=rows[index].place))
+        # The old values are used where they can be, so that the versions of a file share their memory.
+        for position, (old, new) in enumerate(zip(rows, new_rows, strict=True)):
+            if position != index and old.values == new.values:
+                new_rows[position] = old if old == new else replace(new, values=old.values)
         return content, new_rows
 
     def remove(self, content: bytes, indexes: Collection[int]) -> bytes:
