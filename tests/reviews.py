@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 
 from promptvet.outputs.review.queues import LabelFile
-from promptvet.outputs.review.server import ReviewSession, create_app
+from promptvet.outputs.review.server import create_app
+from promptvet.outputs.review.session import ReviewSession
 from promptvet.results import Cause
 from promptvet.runs.journal.store import open_journal
 from support import form, shown, tickets

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from promptvet.cases.files import CaseFile, case_file
-from promptvet.outputs.review import server
+from promptvet.outputs.review import session
 from promptvet.runs.preflight.loading import open_experiment
 from reviews import RUBRIC, Page, drafts, lines, texts
 from support import tickets
@@ -247,7 +247,7 @@ def test_a_file_is_parsed_once_and_no_copy_is_kept_for_undo(project, monkeypatch
 
 
 def test_a_decision_past_the_snapshots_is_still_undone(page, monkeypatch):
-    monkeypatch.setattr(server, "MAX_SNAPSHOT_BYTES", 0)
+    monkeypatch.setattr(session, "MAX_SNAPSHOT_BYTES", 0)
     for number in range(3):
         page.decide("drafts", number, "approve", input=f"reworded\n{number}")
     assert [page.undo().status_code for _ in range(3)] == [200] * 3

@@ -8,7 +8,7 @@ import urllib3
 
 import promptvet
 from promptvet.notices import Notice
-from promptvet.outputs.review import server
+from promptvet.outputs.review import session
 from reviews import Page, drafts, lines
 
 
@@ -70,7 +70,7 @@ def test_the_details_of_an_error_are_in_the_tabs_language(project):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Path, "write_bytes"), (server, "exclusive_access")], ids=["file", "mutex"]
+    ("owner", "name"), [(Path, "write_bytes"), (session, "exclusive_access")], ids=["file", "mutex"]
 )
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
 def test_a_full_disk_is_named_and_loses_nothing(monkeypatch, owner, name, code):
@@ -88,7 +88,7 @@ def test_a_full_disk_is_named_and_loses_nothing(monkeypatch, owner, name, code):
 
 def test_any_other_failure_is_answered_in_words(monkeypatch):
     page = Page()
-    monkeypatch.setattr(server, "all_run_ids", lambda: 1 / 0)
+    monkeypatch.setattr(session, "all_run_ids", lambda: 1 / 0)
     assert page.undo().json == {"why": "unexpected", "detail": "division by zero"}
 
 

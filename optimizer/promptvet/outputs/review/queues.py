@@ -8,8 +8,8 @@
 - `AnswerQueue` has the agent's answers in a label file, which `calibrate` uses to test the LLM judges. "pass" writes
   `label: pass`.
 
-`server.py` builds the queues and saves their changes. An item is a row with its case, and a card is an item as the page
-shows it. The helpers of each queue follow that queue.
+`session.py` builds the queues and saves their changes. An item is a row with its case, and a card is an item as the
+page shows it. The helpers of each queue follow that queue.
 """
 
 import shlex
@@ -134,7 +134,7 @@ class DraftQueue:
     """The drafts and the rejected cases, for a person to approve or reject.
 
     `decided` has the keys of the rows that were decided in this session. Such a case stays in the queue after approval,
-    so that the person can change their mind, until the server clears `decided` because a run may have used the case.
+    so that the person can change their mind, until the session clears `decided` because a run may have used the case.
     """
 
     def __init__(self, files: ExperimentFiles, labels: Labels, decided: Collection[str]) -> None:

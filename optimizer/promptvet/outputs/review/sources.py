@@ -1,6 +1,6 @@
 """The data behind the review page: the files that it edits, and the results of the latest runs.
 
-`server.py` and `queues.py` use the three subjects of this file, in this order:
+`session.py` and `queues.py` use the three subjects of this file, in this order:
 
 - Files. Case files and label files are edited row by row, while other programs may be changing them too. An edit
   makes a new `FileVersion` in memory, and saving it is refused if the file on disk has changed:

@@ -120,6 +120,7 @@ function overwrittenIn(state) {
 function showState(state, queue, card, undone) {
   page.overwritten = overwrittenIn(state).filter((lost) => lost !== undone);
   for (const lost of page.overwritten) lost.wasDecided = true;
+  if (page.overwritten.length) page.last = "";
   Object.assign(page, state);
   page.queue = queue ?? QUEUES.find((name) => undecided(page.queues[name].cards).length) ?? QUEUES[0];
   if (card) goTo(cards().indexOf(card));
@@ -197,6 +198,7 @@ function decide(action, edits = {}) {
     if (card === current() && !page.edits) show();
   }, (error) => {
     card.state = before;
+    page.last = "";
     // Only the first failure is reported. A later card stays undecided, and so comes up again.
     if (page.error) return show();
     const isInView = !page.edits && queue === page.queue;
