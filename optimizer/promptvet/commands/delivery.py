@@ -205,7 +205,8 @@ def review(
     """
     # Imported late, so that no other command waits for Flask.
     from promptvet.outputs.review.queues import LabelFile
-    from promptvet.outputs.review.server import ReviewSession, create_app, serve
+    from promptvet.outputs.review.server import create_app, serve
+    from promptvet.outputs.review.session import ReviewSession
 
     path = Path(labels) if labels else None
     has_label_file = path is not None and path.exists()
