@@ -7,6 +7,7 @@ import pytest
 
 from chinese import english_in
 from promptvet_metrics import Case, Judges, MetricError, Transcript, build_metric, grade
+from promptvet_metrics.attachments import content_of
 from promptvet_metrics.grading import TYPES
 from promptvet_metrics.reasons import Reason, read_section, say
 from support import form, shown
@@ -186,7 +187,10 @@ def reasons(folder):
 
 @pytest.fixture(scope="module")
 def errors():
+    with pytest.raises(MetricError) as gone:
+        content_of({"path": "没有这个文件"})
     return [
+        gone.value,
         error_of({"type": "equals", "weight": 0}),
         error_of({"type": "llm-rubric"}, ask=lambda question: "不详"),
         error_of({"type": "llm-rubric"}, ask=lambda question: Transcript("不", truncated=True)),
@@ -242,6 +246,7 @@ def test_a_score_and_a_grade_keep_their_reason_through_pickling():
 def test_an_error_keeps_its_cause_through_pickling(errors):
     kinds = [[kind for kind, _ in as_data(str(error))] for error in pickle.loads(pickle.dumps(errors))]
     assert kinds == [
+        ["metric_error.attachment_changed"],
         ["metric_error.no_weight"],
         ["metric_error.metric", "metric_error.judge_unreadable"],
         ["metric_error.metric", "metric_error.judge_cut_short"],

@@ -85,7 +85,11 @@ def read_sheets(content: bytes, path: Path, results: bool = False) -> list[Works
         reader = ExcelReader(io.BytesIO(content), read_only=True, data_only=results, keep_links=False)
         reader.read()
         parts = {sheet.name: relation.target for sheet, relation in reader.parser.find_sheets()}
-        return [_read_sheet(source, archive, parts[source.title], results, path) for source in reader.wb.worksheets]
+        sheets = [_read_sheet(source, archive, parts[source.title], results, path) for source in reader.wb.worksheets]
+        # openpyxl's objects refer to each other, so these would stay in memory until a rare full garbage collection.
+        reader.shared_strings.clear()
+        reader.archive.close()
+        return sheets
 
 
 @contextmanager

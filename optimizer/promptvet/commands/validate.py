@@ -27,10 +27,11 @@ from promptvet.runs.experiment import Baseline, Experiment, Plan, claim_for
 from promptvet.runs.journal.hiding import safe_error
 from promptvet.runs.journal.store import past_runs
 from promptvet.runs.ledger import Ledger
-from promptvet.runs.preflight.estimate import ModelRole, expected_cost, max_search_usd, model_prices, search_roles
+from promptvet.runs.preflight.estimate import expected_cost, max_search_usd
 from promptvet.runs.preflight.experiment_checks import check_generator
 from promptvet.runs.preflight.judges import check_judges
 from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment
+from promptvet.runs.preflight.roles import ModelRole, model_prices, search_roles
 from promptvet.runs.preflight.seal_checks import goal_warnings
 from promptvet.runs.preflight.warnings import (
     check_can_change,
@@ -231,10 +232,11 @@ def _ping_own_agent(experiment: Experiment, alias: str | None, gateway: Gateway,
     first_step = steps_of(case)[0]
     if isinstance(case, SimulatedCase):
         first_step = case.for_agent(case.messages if case.input else [said_by("user", greeting(case))])
+    candidate = replace(experiment.baseline, model=alias, params=experiment.settings.agent_params(alias))
     with ExitStack() as stack:
         evaluator = Workers(experiment, gateway, ledger, Watcher(), stack).evaluator
         state = evaluator.fresh_state(case) if evaluator.fresh_state else None
-        return evaluator.agent.run(replace(experiment.baseline, model=alias), first_step, 0, state)
+        return evaluator.agent.run(candidate, first_step, 0, state)
 
 
 def _ping_with_tools(experiment: Experiment, role: ModelRole, gateway: Gateway) -> list[Transcript]:

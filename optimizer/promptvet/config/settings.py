@@ -74,7 +74,7 @@ PromptFiles = Annotated[dict[str, String], Field(min_length=1), shorthand_for("m
 
 
 class Price(Section, frozen=True):
-    """A model's price in USD per million tokens. The two prices for cached input default to `input`."""
+    """A model's price in USD per million tokens. Those of the cache default to `input`, or more if Claude writes."""
 
     input: NonNegativeFloat
     output: NonNegativeFloat
@@ -85,7 +85,7 @@ class Price(Section, frozen=True):
 class Model(Section, frozen=True):
     """A model and how to reach it: by `name`, or by running a `command`, which is then its default name.
 
-    `rpm` caps the requests per minute. `params` apply in every role but that of the model under test.
+    `rpm` caps the requests per minute. `params` apply in every role but that of the experiment's `model`.
     """
 
     command: Command = Field(default_factory=list)
@@ -108,6 +108,11 @@ class Model(Section, frozen=True):
             if self.command and getattr(self, key):
                 raise ValueError(f"`{key}` is for a served model, and a `command` takes only arguments. Remove it")
         return self
+
+
+def overridden(params: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Returns the parameters with a model's `own` over them. A null in those removes the parameter."""
+    return {name: value for name, value in (params | own).items() if value is not None or name not in own}
 
 
 class Canned(Section, frozen=True):
@@ -244,6 +249,7 @@ class Cases(Section, frozen=True):
     """The case files: a `path` of which the share `holdout` is held out, or separate `train` and `holdout` files.
 
     `slices` are fields by which results are broken down. Cases that share a value of `group_by` stay together.
+    `attachments` are fields that hold the path of an image or a PDF, or a list of them.
     """
 
     path: Strings = Field(default_factory=list)
@@ -252,6 +258,7 @@ class Cases(Section, frozen=True):
     columns: Columns = Columns()
     slices: Strings = Field(default_factory=list)
     group_by: String | None = None
+    attachments: Strings = Field(default_factory=list)
     sheet: String | None = None
     encoding: Annotated[String, AfterValidator(checked_encoding)] = "utf-8-sig"
 
@@ -440,6 +447,14 @@ class Settings(Section, frozen=True):
     def endpoint(self, alias: str) -> Model:
         """Returns the entry of `models` with this alias. Any other text is taken as a model's name."""
         return self.models.get(alias) or Model(name=alias)
+
+    def agent_params(self, alias: str | None) -> dict[str, Any]:
+        """Returns the parameters that a model is tested with: its own go over the shared ones."""
+        return overridden(self.params, self.rival_params(alias))
+
+    def rival_params(self, alias: str | None) -> dict[str, Any]:
+        """Returns those of a model's own parameters that it is tested with. The experiment's `model` has none."""
+        return self.endpoint(alias).params if alias and alias != self.model and self.agent.gets_request else {}
 
     def model_name(self, alias: str | None) -> str | None:
         """Returns the name of the model with this alias, or None if there is no alias."""

@@ -22,11 +22,13 @@ from promptvet.runs.experiment import Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
 from promptvet.runs.pipeline import Nomination, Selection, check_baseline, has_too_many_errors
+from promptvet.runs.preflight.case_checks import reads_only_text
 from promptvet.runs.preflight.warnings import (
     check_can_optimize,
     next_look,
     search_warnings,
 )
+from promptvet.runs.rival_models import rivals_may_fail
 from promptvet.runs.selectors import (
     Invocation,
     breaches_on_train,
@@ -36,9 +38,11 @@ from promptvet.runs.selectors import (
     nominate,
     selection_on_train,
     warn_of,
+    why_none_won,
 )
 from promptvet.runs.session import Session
 from promptvet.search.origins import origins_of
+from promptvet.search.proposers.pictures import SeeingProposer
 from promptvet.search.recipe import Proposal, Recipe, Trial
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies import strategy_for
@@ -98,7 +102,8 @@ class Search:
         record_train_use(task.train, experiment.cases, experiment.lock_path)
         scorer = Scorer(task, initial, runner, record, session.record_drop)
         strategy = _AlreadyChosen(finalist) if finalist else strategy_for(experiment.settings.search)
-        searched = run_search(strategy, task, scorer)
+        with rivals_may_fail(session, experiment.settings.searched_models, experiment.baseline) as rival_models:
+            searched = run_search(strategy, task, scorer)
         _checked_baseline(session, runner, scorer.baseline.evaluation)
         # Some strategies plan their work to fit the budget, and so end without running out of it.
         could_go_on = not finalist and not searched.out_of_budget and runner.remaining() >= len(scorer.cases)
@@ -107,14 +112,13 @@ class Search:
         for trial in searched.trials:
             session.update_trial(trial.number, trial.evaluation)
         if searched.out_of_budget and len(searched.trials) == 1 and not searched.remarks:
-            raise EvaluationError(
-                "No verdict: the budget ran out before any candidate was scored. Raise it in `budget`."
-            )
+            raise EvaluationError(Notice("stopped.no_candidate"))
 
         baseline, *rivals = (trial.evaluation for trial in searched.trials)
         best = baseline if searched.best is scorer.baseline else searched.best.evaluation.on_cases_of(baseline)
         gain = searched.gain
-        remarks = [Notice("verdict.out_of_budget")] if searched.out_of_budget and best is baseline else []
+        remarks = why_none_won(experiment, baseline, rivals, searched.out_of_budget) if best is baseline else []
+        remarks += rival_models.remarks(rivals)
         remarks += warn_of(session, searched.remarks)
         remarks += lost_calls(rivals)
         if len(baseline.results) < len(experiment.cases.train):
@@ -204,6 +208,10 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         variants = {Notice("trial.change_inherited"): session.run.inherited, **variants}
     has_prices = all(pricing_of(settings.endpoint(alias)) for alias in settings.searched_models)
     places = experiment.source.parts
+    ask_proposer = None
+    if alias := settings.proposer_model:
+        may_see = not reads_only_text(settings.endpoint(alias))
+        ask_proposer = SeeingProposer(runner.ask_proposer, alias, may_see, session.warn)
     return Task(
         baseline=experiment.baseline,
         variants=variants,
@@ -213,7 +221,7 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         vetoes=experiment.scoring.vetoes,
         look=coming_look(session),
         priced=initial.usd is not None and has_prices,
-        ask_proposer=runner.ask_proposer if settings.proposer_model else None,
+        ask_proposer=ask_proposer,
         shown=experiment.cases.identity.shown,
         metrics=experiment.scoring.metric_by_name,
         tool_parts=[tool.name for tool in settings.agent.tools],
@@ -222,6 +230,7 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         tools=[tool.declared() for tool in settings.agent.tools],
         agent_kind=settings.agent.kind,
         model_names={alias: settings.endpoint(alias).name for alias in settings.searched_models},
+        model_params={alias: settings.rival_params(alias) for alias in settings.searched_models},
         proposer_tokens=proposer_tokens(settings),
         goal_field=settings.goal_field,
         places=places,

@@ -82,6 +82,8 @@ class Task:
     agent_kind: str = "tools"
     model_names: Mapping[str, str] = field(default_factory=dict)
     """Each model's full name, by its alias."""
+    model_params: Mapping[str | None, dict[str, Any]] = field(default_factory=dict)
+    """The parameters that go over the shared ones on each model, by its alias."""
     proposer_tokens: int = PROPOSER_TOKENS
     """The longest request that the proposer model takes."""
     goal_field: str | None = None
@@ -106,7 +108,7 @@ class Task:
     def has_labels(self) -> bool:
         """Whether the expected answers say all that is wanted, so that there is much to learn with no call."""
         is_judged = any(isinstance(metric, Judged) for metric in self.shared_metrics.values())
-        acts = self.tools or self.has_workspace or self.goal_field
+        acts = self.tools or self.has_workspace or self.goal_field or any(case.attachments for case in self.train)
         return (
             not is_judged
             and not acts

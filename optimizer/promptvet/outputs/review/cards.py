@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from promptvet.cases.attachments import detached
 from promptvet.cases.fields import BY_PERSON, LABELLED_BY_FIELD, OWN_FIELDS, Conversation
 from promptvet.cases.files import Changes, Keys, header_key
 from promptvet.cases.reading import as_messages
@@ -72,6 +73,7 @@ class Card(BaseModel, frozen=True):
     fields: list[CardField]
     notes: list[tuple[str, str]] = []
     suggestion: str | None = None
+    attachments: list[dict[str, Any]] = []
 
 
 class Listing(BaseModel, frozen=True):
@@ -166,7 +168,7 @@ def card_for(item: QueueItem, **contents: Any) -> Card:
     name = item.file.path.name
     place = f"{name} {number}" if kind_of(item.place) else item.place.replace(str(item.file.path), name)
     case_id = number if kind_of(item.case.id) else item.case.id
-    return Card(key=item.key, row=item.index, id=case_id, place=place, **contents)
+    return Card(key=item.key, row=item.index, id=case_id, place=place, attachments=item.case.attachments, **contents)
 
 
 def display_text(value: Any) -> str:
@@ -180,7 +182,7 @@ def message_parts(value: Any) -> list[tuple[str, str]]:
     """Returns each speaker and their words if the value is a list of chat messages, and otherwise nothing."""
     return [
         (as_text(message["role"]), display_text(message.get("content") or message.get("tool_calls")))
-        for message in as_messages(value) or []
+        for message in as_messages(detached(as_messages(value) or [])) or []
     ]
 
 

@@ -21,6 +21,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Protocol
 
+from promptvet.cases.attachments import detached
 from promptvet.cases.fields import (
     CHECKED_FIELD,
     DOUBT_FIELD,
@@ -375,10 +376,12 @@ class AnswerQueue:
         self._experiment = experiment
         self._file = file
         self._reader = LabelReader(experiment.scoring, experiment.cases.all)
+        rows = dict(enumerate(file.current.rows if file else []))
+        indexes = [index for index, row in rows.items() if not self._reader.is_totals(row)]
         questions = []
         problems = Problems()
-        for index, row in enumerate(file.current.rows if file else []):
-            with problems.collect(row.place):
+        for index in indexes:
+            with problems.collect(rows[index].place):
                 questions.append(self._question(index))
         problems.raise_any()
         can_show = holdout_filter.can_show(questions)
@@ -386,9 +389,10 @@ class AnswerQueue:
         self._withheld = can_show.count(False)
         self._shown_indexes = [
             index
-            for index, question in enumerate(questions)
-            if can_show[index] and (normal(question.case.input), normal(question.values.get("output"))) not in failed
+            for index, question, is_safe in zip(indexes, questions, can_show, strict=True)
+            if is_safe and (normal(question.case.input), normal(question.values.get("output"))) not in failed
         ]
+        self._known_failures = len(questions) - self._withheld - len(self._shown_indexes)
         self._rated_metrics = _rated_metrics(questions)
 
     def items(self) -> list[QueueItem]:
@@ -405,15 +409,22 @@ class AnswerQueue:
         encoding = self._file.current.file.layout.encoding
         if encoding != "utf-8-sig":
             command += ["--encoding", encoding]
-        cards = list(map(self.card, self.items()))
-        known_failures = len(self._file.current.rows) - len(cards) - self._withheld
-        return Listing(cards=cards, withheld=self._withheld, known_failures=known_failures, command=shlex.join(command))
+        return Listing(
+            cards=map(self.card, self.items()),
+            withheld=self._withheld,
+            known_failures=self._known_failures,
+            command=shlex.join(command),
+        )
 
     def card(self, item: QueueItem) -> Card:
         """Returns a card with only the fields that the judge saw, since another column may hold its verdict."""
         question = self._question(item.index)
         case = question.case
-        fields = [CardField(name="input", role="input", text=display_text(case.input), parts=message_parts(case.input))]
+        fields = [
+            CardField(
+                name="input", role="input", text=display_text(detached(case.input)), parts=message_parts(case.input)
+            )
+        ]
         for name in dict.fromkeys(["context", *question.metric.fields()]):
             # The expected answer would give away which of a pair is the reference.
             if name != "input" and not (name == "expected" and question.is_pair):

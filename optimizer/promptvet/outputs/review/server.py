@@ -34,16 +34,15 @@ from promptvet.config.files import MAX_CASE_CHARS
 from promptvet.errors import InputError, PromptvetError
 from promptvet.models.secrets import Secrets
 from promptvet.notices import LANGUAGES, Language, Notice, log, say, words
+from promptvet.outputs.attachments import attachment_response
 from promptvet.outputs.review.cards import ReviewDecision
 from promptvet.outputs.review.session import ReviewSession
-from promptvet.outputs.review.sources import (
-    DecisionRefused,
-)
+from promptvet.outputs.review.sources import DecisionRefused
 
 HOST = "127.0.0.1"
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
@@ -73,6 +72,10 @@ def create_app(session: ReviewSession, language: Language) -> Flask:
     @app.get("/api/revision")
     def revision() -> ResponseReturnValue:
         return {"revision": session.revision(_tab())}
+
+    @app.get("/attachment/<sha256>")
+    def attachment(sha256: str) -> ResponseReturnValue:
+        return attachment_response(session.attachments(), sha256)
 
     @app.post("/api/decide")
     def decide() -> ResponseReturnValue:

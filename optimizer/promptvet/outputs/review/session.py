@@ -42,7 +42,7 @@ from promptvet.outputs.review.sources import (
     read_latest_runs,
 )
 from promptvet.runs.preflight.loading import open_experiment
-from promptvet_metrics.records import normal
+from promptvet_metrics.records import Part, normal
 
 # The latest decisions keep a snapshot, so that undoing them restores the file byte for byte. Past either limit, an
 # older decision is undone by writing the old values back.
@@ -118,6 +118,11 @@ class ReviewSession:
         """Returns the `revision` that `state` would."""
         with self._up_to_date():
             return self._changes.total() - self._changes[tab]
+
+    def attachments(self) -> list[Part]:
+        """Returns the attachments of the cases in the queues. The page may fetch no others."""
+        with self._up_to_date():
+            return [part for queue in self._queues.values() for item in queue.items() for part in item.case.attachments]
 
     def decide(self, tab: str, decision: ReviewDecision) -> Card:
         """Saves a decision in its file, and returns the row's new card."""

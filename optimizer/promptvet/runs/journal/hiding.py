@@ -79,7 +79,12 @@ class HiddenCases:
                 names.get(expected, expected): {names.get(given, given): count for given, count in row.items()}
                 for expected, row in confusion.items()
             }
-        return summary.model_copy(update={"slices": slices, "confusion": confusion})
+        # The keys of an expected object may be data, such as people's names.
+        own = self._private(lambda result: [key for metric in result.worst.metrics.values() for key in metric.fields])
+        fields = {
+            name: {key: by_key[key] for key in by_key if key not in own} for name, by_key in summary.fields.items()
+        }
+        return summary.model_copy(update={"slices": slices, "confusion": confusion, "fields": fields})
 
     def reason(self, reason: str) -> str:
         """Returns a reason without the name of a private slice, or the cause of an error at a hidden case."""
@@ -160,11 +165,10 @@ def without_cause(kind: type[Exception]) -> Iterator[None]:
     except OutOfBudget:
         raise
     except kind as error:
-        if isinstance(error, InputError) and kind_of(error.args[0]):
-            # One of promptvet's own findings, such as that the agent ignores its prompt.
+        if isinstance(error, InputError) and (kind_of(str(error)) or "").startswith("verdict."):
+            # A finding that quotes no case, such as that the agent ignores its prompt.
             raise
-        cause = "The run stopped with an error on a held-out case, whose text is not shown"
-        raise EvaluationError(f"{cause}. To see the cause, run `promptvet eval --no-cache` on train.") from None
+        raise EvaluationError(Notice("stopped.held_out_error")) from None
 
 
 @contextmanager

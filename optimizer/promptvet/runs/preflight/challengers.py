@@ -25,7 +25,7 @@ from promptvet.notices import Notice, Warn, log_warning
 from promptvet.results import SavedScores
 from promptvet.runs.experiment import Baseline, Experiment, Plan, SavedBaseline
 from promptvet.runs.journal.store import has_journal, open_journal
-from promptvet.runs.preflight.case_checks import template_problems
+from promptvet.runs.preflight.case_checks import blind_model_problems, template_problems
 from promptvet.runs.preflight.experiment_checks import check_metrics, model_problems
 from promptvet.runs.preflight.goal import scoring_fields_given
 from promptvet.verdict.baseline_file import BaselineFile, SavedCase, read_baseline_file, read_results, saved_lines
@@ -46,6 +46,10 @@ def read_challengers(
     model may be retired. Raises InputError with every mistake in either list.
     """
     experiment = plan.experiment
+
+    def on_model(candidate: Candidate, alias: str | None) -> Candidate:
+        return replace(candidate, model=alias, params=experiment.settings.agent_params(alias))
+
     problems = Problems()
     prompts_by_name = {}
     for option in prompts:
@@ -54,7 +58,7 @@ def read_challengers(
     for alias in models:
         with problems.collect():
             _check_alias(experiment.settings, alias)
-            check_model(experiment, replace(current, model=alias), "--model", warn)
+            check_model(experiment, on_model(current, alias), "--model", warn)
     problems.raise_any()
 
     def name_for(prompt: str, model: str | None) -> str:
@@ -70,7 +74,7 @@ def read_challengers(
         challengers[name_for(current_name, current.model)] = current
     for name, parts in (prompts_by_name or {current_name: current.prompts}).items():
         for model in model_choices:
-            candidate = replace(current, prompts=parts, model=model)
+            candidate = on_model(replace(current, prompts=parts), model)
             if candidate not in challengers.values():
                 challengers[name_for(name, model)] = candidate
 
@@ -187,7 +191,9 @@ def _check_alias(settings: Settings, alias: str) -> None:
 def check_model(experiment: Experiment, candidate: Candidate, place: str, warn: Warn) -> None:
     """Raises InputError unless the candidate's model can be called with its parameters. Errors start with `place`."""
     source = experiment.source.with_settings(model=candidate.model, params=candidate.params)
-    model_problems(source, place, searching=False, warn=warn).raise_any()
+    problems = model_problems(source, place, searching=False, warn=warn)
+    problems += blind_model_problems(source, experiment.scoring, experiment.cases.all, place)
+    problems.raise_any()
 
 
 def _may_be_retired(plan: Plan, current: Candidate) -> bool:

@@ -33,7 +33,6 @@ from promptvet.notices import Notice
 from promptvet.runs.budget import check_search_budget
 from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.preflight.case_checks import template_warnings
-from promptvet.runs.preflight.estimate import price_warnings
 from promptvet.runs.preflight.judges import judge_warnings
 from promptvet.stats import cases_to_show_a_loss, smallest_gain, unseen_rate
 from promptvet.verdict.anchor import anchor_for, is_outdated, score_key
@@ -196,7 +195,6 @@ def search_warnings(plan: Plan, look: PlannedLook) -> list[Notice]:
         *judge_warnings(experiment),
         *_missing_goals(experiment),
         *_examples_inside_text(experiment),
-        *price_warnings(experiment),
     ]
 
 
@@ -230,7 +228,8 @@ def _examples_inside_text(experiment: Experiment) -> Iterator[Notice]:
     """Yields a warning if the search's examples would go inside a text prompt, and not be chat turns."""
     settings = experiment.settings
     is_text = any(isinstance(content, str) for content in experiment.baseline.prompts.values())
-    if is_text and settings.agent == AgentSettings() and settings.search.examples:
+    has_examples = settings.search.examples and not all(case.attachments for case in experiment.cases.all)
+    if is_text and settings.agent == AgentSettings() and has_examples:
         yield Notice("warning.text_prompt")
 
 
