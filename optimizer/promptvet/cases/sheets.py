@@ -5,6 +5,7 @@ range, such as a merge of A1:XFD1048576. So this code visits only the cells that
 never depend on the size of a range.
 """
 
+import gc
 import io
 import re
 import warnings
@@ -37,6 +38,7 @@ LAST_ROW = 1_048_576
 LAST_COLUMN = 16_384
 # openpyxl pads each row up to its last cell. A gap costs far less than a cell does, so this is higher than MAX_CELLS.
 MAX_PADDED_CELLS = 100_000_000
+_LARGE_BYTES = 500_000
 # openpyxl has no error type for a damaged file, and may raise any of these.
 _DAMAGE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, expat.ExpatError),
@@ -81,15 +83,14 @@ def read_sheets(content: bytes, path: Path, results: bool = False) -> list[Works
     with refusing_damage(path), zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
             raise InputError(Notice("case_file.unpacks_too_large", file=str(path), limit=MAX_FILE_BYTES))
+        if len(content) > _LARGE_BYTES:
+            # The XML parsers of earlier reads are in reference cycles, and each holds a whole sheet.
+            gc.collect()
         # In any other mode, openpyxl makes an object for each cell of a merged or linked range.
         reader = ExcelReader(io.BytesIO(content), read_only=True, data_only=results, keep_links=False)
         reader.read()
         parts = {sheet.name: relation.target for sheet, relation in reader.parser.find_sheets()}
-        sheets = [_read_sheet(source, archive, parts[source.title], results, path) for source in reader.wb.worksheets]
-        # openpyxl's objects refer to each other, so these would stay in memory until a rare full garbage collection.
-        reader.shared_strings.clear()
-        reader.archive.close()
-        return sheets
+        return [_read_sheet(source, archive, parts[source.title], results, path) for source in reader.wb.worksheets]
 
 
 @contextmanager
