@@ -397,6 +397,7 @@ class EarlierWinner:
             baseline_side=result.baseline,
             train_gain=findings.train_gain,
             train_keys=findings.train_keys,
+            example_blocks=findings.example_blocks,
             trials=result.trials,
             dropped=findings.dropped,
             unscored=findings.unscored,
