@@ -15,6 +15,7 @@ from typing import Any
 from promptvet.cases.files import header_key
 from promptvet.config.approval import APPROVED, IMPORTED_FIELD, STATUS_FIELD
 from promptvet.errors import InputError, some, suggest
+from promptvet.notices import Notice
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, from_cell, is_empty, normal, quote, wrap_in_list
 from promptvet_metrics.rubrics import RUBRICS
@@ -184,13 +185,11 @@ def check_own_fields(row: Mapping[str, Any]) -> None:
     for name in row:
         looks_like_ours = str(name).casefold().startswith("promptv") and name not in OWN_FIELDS
         if looks_like_ours and (meant := get_close_matches(name.casefold(), OWN_FIELDS, 1, cutoff=0.85)):
-            raise InputError(f'has a field "{name}". Did you mean "{meant[0]}"?')
+            raise InputError(Notice("case_row.mistyped_field", name=name, meant=meant[0]))
     if _status(row) not in STATUSES:
-        raise InputError(
-            f"{STATUS_FIELD}: {quote(row[STATUS_FIELD])} is not a status. Write draft, approved or rejected."
-        )
+        raise InputError(Notice("case_row.bad_status", name=STATUS_FIELD, status=quote(row[STATUS_FIELD])))
     if isinstance(row.get(SOURCE_FIELD), (list, dict)):
-        raise InputError(f"{SOURCE_FIELD}: must be one id. Name the case that this one was derived from.")
+        raise InputError(Notice("case_row.bad_source", name=SOURCE_FIELD))
 
 
 def _status(row: Mapping[str, Any]) -> str:

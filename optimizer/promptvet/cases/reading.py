@@ -33,7 +33,8 @@ from promptvet.cases.fields import (
 )
 from promptvet.cases.files import Layout, Row, case_file, header_key
 from promptvet.config.settings import Cases, Columns
-from promptvet.errors import InputError, Problems, suggest
+from promptvet.errors import InputError, Problems, at, suggest
+from promptvet.notices import Notice
 from promptvet_metrics import Case
 from promptvet_metrics.attachments import media_in, with_paths
 from promptvet_metrics.conversations import UnknownShape, conversation_in, to_openai, to_openai_where_known
@@ -153,7 +154,7 @@ class CaseReader:
         row's place names, or else its first one.
         """
         if not isinstance(row.values, dict):
-            raise InputError("is not a case. Write it as an object with `input` and `expected`.")
+            raise InputError(Notice("case_row.not_a_case"))
         values = self.normalize_keys(row.values)
         check_own_fields(values)
         fields = self._settings.attachments
@@ -293,9 +294,9 @@ def read_input(values: Mapping[str, Any], column: str) -> str | list[Message]:
     """Returns a row's input, as text or chat messages. Raises InputError if it is missing, empty or neither."""
     value = reach(values, column)
     if value is None and root(column) not in values:
-        raise InputError(f'has no "{column}". Set `cases.columns.input`. {suggest(column, values, "fields")}')
+        raise InputError(Notice("case_row.no_input", name=column, advice=suggest(column, values, "fields")))
     if is_empty(value) or value == []:
-        raise InputError(f'"{column}" is empty. Fill it in, or remove the case.')
+        raise InputError(Notice("case_row.empty", name=column))
     if messages := as_messages(value):
         return ParsedInput(messages, value) if isinstance(from_json(value), str) else messages
     if _is_parts(from_cell(value)):
@@ -305,9 +306,9 @@ def read_input(values: Mapping[str, Any], column: str) -> str | list[Message]:
             if messages := to_openai(value):
                 return messages
         except UnknownShape as error:
-            raise InputError(f'"{column}": {error}.') from None
+            raise InputError(Notice("case_row.unknown_shape", name=column, cause=str(error))) from None
     if isinstance(value, (list, dict)):
-        raise InputError(f'"{column}" must be text, or a list of {{role, content}} messages.')
+        raise InputError(Notice("case_row.not_text", name=column))
     return as_text(value)
 
 
@@ -346,7 +347,7 @@ def _read_conversation(values: Mapping[str, Any], columns: Columns, expected: An
     """
     items = from_cell(values["turns"])
     if not isinstance(items, list):
-        raise InputError('"turns" is not a JSON list. Write it as ["first message", {"input": "second"}].')
+        raise InputError(Notice("case_row.turns_not_a_list"))
     fields = {name: value for name, value in values.items() if name != "turns"}
     first_input = reach(values, columns.input)
     opening = [] if is_empty(first_input) else [{"input": first_input}]
@@ -361,9 +362,9 @@ def _read_conversation(values: Mapping[str, Any], columns: Columns, expected: An
             files = files_in(item) if turns else files_in(values) + files_in(item)
             turns.append(_read_turn(item, fields, columns, number, files))
         else:
-            raise InputError(f"turn {number}: must be the user's message, or the one reply that follows it.")
+            raise InputError(Notice("case_row.turn_role", number=number))
     if not turns:
-        raise InputError('"turns" is empty. Fill it in, or remove the case.')
+        raise InputError(Notice("case_row.empty", name="turns"))
     if turns[-1].case.expected is None:
         turns[-1] = replace(turns[-1], case=replace(turns[-1].case, expected=expected))
     turns = [_with_reference(turn) for turn in turns]
@@ -380,9 +381,9 @@ def _read_turn(
     """Returns one user turn, whose keys override the conversation's `shared_fields`. `number` is for errors."""
     text_key = next((key for key in (*_TURN_TEXT_KEYS, columns.input) if not is_empty(item.get(key))), None)
     if not text_key and not files:
-        raise InputError(f'turn {number}: has no message. Give it an "input".')
+        raise InputError(Notice("case_row.turn_empty", number=number))
     if misplaced := item.keys() & {"tool_faults", "tool_results"}:
-        raise InputError(f'turn {number}: "{min(misplaced)}" holds for a whole case. Move it beside "turns".')
+        raise InputError(Notice("case_row.turn_misplaced", number=number, name=min(misplaced)))
     fields = {**shared_fields, "correction": None}
     for name, value in item.items():
         if name not in (text_key, "role"):
@@ -408,10 +409,10 @@ def _read_simulated(values: Mapping[str, Any], columns: Columns, expected: Any, 
     if is_empty(goal):
         if has_input or _has_turns(values):
             return None
-        advice = "Fill one in, or remove the case." if field in values else suggest(field, values, "fields")
-        raise InputError(f'has no "{field}" (`simulated_user.goal`) and no "{columns.input}". {advice}')
+        advice = Notice("case_row.fill_one_in") if field in values else suggest(field, values, "fields")
+        raise InputError(Notice("case_row.no_goal", goal=field, input=columns.input, advice=advice))
     if _has_turns(values):
-        raise InputError(f'has both "turns" and "{field}". A conversation is scripted or simulated: keep one.')
+        raise InputError(Notice("case_row.turns_and_goal", goal=field))
     opening = read_input(values, columns.input) if has_input else ""
     goal_field = field if field in values else root(field)
     return SimulatedCase("", opening, expected, values, as_text(goal).strip(), goal_field)
@@ -425,7 +426,7 @@ def _as_attempts(entries: list[CaseEntry]) -> CaseEntry:
 
 
 def _id_clash(case_id: str, place: str, earlier_place: str) -> str:
-    return f'{place}: the id "{case_id}" is also used at {earlier_place}. Give each case its own.'
+    return at(place, Notice("case_row.id_clash", id=case_id, other=earlier_place))
 
 
 def _text_or_none(value: Any) -> str | None:

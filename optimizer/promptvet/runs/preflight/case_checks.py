@@ -21,7 +21,7 @@ from promptvet.config.parts import Parts
 from promptvet.config.prompts import Candidate, PromptText, all_fields, prompt_texts, syntax_for, texts_of
 from promptvet.config.settings import Model, Settings
 from promptvet.config.templates import PLAIN, Syntax, TemplateFault, raw_slots, signs_in
-from promptvet.errors import InputError, Problems, suggest
+from promptvet.errors import InputError, Problems, at, suggest
 from promptvet.evaluation.agents.builtin import faults_of, results_of
 from promptvet.evaluation.scoring import Scoring
 from promptvet.models.routing import is_local
@@ -161,9 +161,7 @@ def _argument_problems(source: Source, entries: Sequence[CaseEntry]) -> Iterator
         elif len(lacking) == len(steps):
             yield _no_case_has(place, name, entries[0].case)
         else:
-            yield from dict.fromkeys(
-                f'{entry.place}: has no "{name}", which the agent needs. Add it.' for entry in lacking
-            )
+            yield from dict.fromkeys(at(entry.place, Notice("case_row.agent_needs", name=name)) for entry in lacking)
 
 
 def _missing_columns(source: Source, entries: Sequence[CaseEntry]) -> Iterator[str]:
@@ -184,8 +182,8 @@ def _missing_columns(source: Source, entries: Sequence[CaseEntry]) -> Iterator[s
 
 
 def _no_case_has(place: str, field: str, example: Case) -> str:
-    advice = "Fill it in." if field in example.fields else suggest(field, example.fields, "fields")
-    return f'{place}: no case has "{field}". {advice}'
+    advice = Notice("case_row.fill_it_in") if field in example.fields else suggest(field, example.fields, "fields")
+    return at(place, Notice("case_row.in_no_case", name=field, advice=advice))
 
 
 def _check_case(settings: Settings, case: Case) -> None:
@@ -197,7 +195,7 @@ def _check_case(settings: Settings, case: Case) -> None:
     if isinstance(case, Conversation) and settings.history == "reference":
         for number, turn in enumerate(case.turns[:-1], 1):
             if not turn.reference:
-                raise InputError(f'turn {number}: has no reply for `history: reference`. Give it a "reference".')
+                raise InputError(Notice("case_row.turn_no_reference", number=number))
 
 
 def _judge_agent_problems(source: Source, field: str, baseline: Candidate, entries: Sequence[CaseEntry]) -> list[str]:
@@ -210,7 +208,7 @@ def _judge_agent_problems(source: Source, field: str, baseline: Candidate, entri
     lacking = [entry for entry in entries if is_empty(entry.case.get(field))]
     if len(lacking) == len(entries):
         return [f'{place}: no case has "{field}". {suggest(field, entries[0].case.fields, "fields")}']
-    return [f'{entry.place}: has no "{field}" to judge. Fill it in, or remove the case.' for entry in lacking]
+    return [at(entry.place, Notice("case_row.nothing_to_judge", name=field)) for entry in lacking]
 
 
 def _simulated_user_problems(source: Source, entries: Sequence[CaseEntry]) -> Iterator[str]:
@@ -305,9 +303,9 @@ def _unfilled_placeholders(source: Source, prompt: PromptText, entries: Sequence
         yield f"{prompt.place(missing[name])}: {_placeholder(name, syntax)}: {cause}"
     for entry, fault in faults:
         if not fault.missing:
-            yield f"{entry.place}: cannot fill {prompt.place(fault.line)}: {fault.cause}."
+            yield at(entry.place, Notice("case_row.cannot_fill", prompt=prompt.place(fault.line), cause=fault.cause))
         elif fault.missing not in in_no_case:
-            yield f'{entry.place}: has no "{fault.missing}", which the prompt needs. Add it.'
+            yield at(entry.place, Notice("case_row.prompt_needs", name=fault.missing))
 
 
 def _template_faults(text: str, lines: dict[str, int], case: Case, syntax: Syntax) -> list[TemplateFault]:
