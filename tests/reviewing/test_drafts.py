@@ -252,3 +252,8 @@ def test_a_decision_past_the_snapshots_is_still_undone(page, monkeypatch):
         page.decide("drafts", number, "approve", input=f"reworded\n{number}")
     assert [page.undo().status_code for _ in range(3)] == [200] * 3
     assert lines("train.jsonl") == tickets([0]) + drafts([1, 2, 3])
+
+
+@pytest.mark.parametrize("edits", [{"input": " "}, {"expected": ""}])
+def test_a_refused_edit_is_explained_in_chinese(page, edits):
+    assert page.in_tab("one", "zh").decide("drafts", 0, "approve", **edits).json["detail"].endswith("。")
