@@ -5,6 +5,7 @@ range, such as a merge of A1:XFD1048576. So this code visits only the cells that
 never depend on the size of a range.
 """
 
+import gc
 import io
 import re
 import warnings
@@ -30,12 +31,14 @@ from openpyxl.xml.constants import REL_NS, SHEET_MAIN_NS
 
 from promptvet.config.files import MAX_CELLS, MAX_FILE_BYTES
 from promptvet.errors import InputError
+from promptvet.notices import Notice
 
 # Excel's limits on the size of a sheet.
 LAST_ROW = 1_048_576
 LAST_COLUMN = 16_384
 # openpyxl pads each row up to its last cell. A gap costs far less than a cell does, so this is higher than MAX_CELLS.
 MAX_PADDED_CELLS = 100_000_000
+_LARGE_BYTES = 500_000
 # openpyxl has no error type for a damaged file, and may raise any of these.
 _DAMAGE_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, expat.ExpatError),
@@ -79,7 +82,10 @@ def read_sheets(content: bytes, path: Path, results: bool = False) -> list[Works
     """
     with refusing_damage(path), zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
-            raise InputError(f"{path}: unpacks to over {MAX_FILE_BYTES:,} bytes. Split it.")
+            raise InputError(Notice("case_file.unpacks_too_large", file=str(path), limit=MAX_FILE_BYTES))
+        if len(content) > _LARGE_BYTES:
+            # The XML parsers of earlier reads are in reference cycles, and each holds a whole sheet.
+            gc.collect()
         # In any other mode, openpyxl makes an object for each cell of a merged or linked range.
         reader = ExcelReader(io.BytesIO(content), read_only=True, data_only=results, keep_links=False)
         reader.read()
@@ -94,7 +100,7 @@ def refusing_damage(path: Path) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except _DAMAGE_ERRORS:
-        raise InputError(f"{path}: is not an xlsx workbook, or has a password. Save it as a plain .xlsx.") from None
+        raise InputError(Notice("case_file.damaged", file=str(path))) from None
 
 
 def between(numbers: Sequence[int], first: int, last: int) -> Sequence[int]:
@@ -139,7 +145,7 @@ def _read_outline(xml: IO[bytes], place: str) -> _SheetOutline:
         if tag == cell_tag:
             outline.stored_cells += 1
             if outline.stored_cells > MAX_CELLS:
-                raise InputError(f"{place}: has over {MAX_CELLS:,} cells. Split it.")
+                raise InputError(Notice("case_file.many_cells", place=place, limit=MAX_CELLS))
         elif tag == merge_tag:
             outline.merged.append(CellRange(attributes["ref"]))
 
@@ -159,10 +165,7 @@ def _stored_cells(source: Any, place: str) -> Iterator[Any]:
             raise ValueError("a cell is outside the sheet")
         padded_cells += len(row)
         if padded_cells > MAX_PADDED_CELLS:
-            raise InputError(
-                f"{place}: has over {MAX_PADDED_CELLS:,} cells, counting the empty ones within its rows. "
-                "Delete the unused columns on the right."
-            )
+            raise InputError(Notice("case_file.many_padded_cells", place=place, limit=MAX_PADDED_CELLS))
         for cell in row:
             if cell is not EMPTY_CELL:
                 yield cell

@@ -215,7 +215,8 @@ def review(
     """
     # Imported late, so that no other command waits for Flask.
     from promptvet.outputs.review.queues import LabelFile
-    from promptvet.outputs.review.server import ReviewSession, create_app, serve
+    from promptvet.outputs.review.server import create_app, serve
+    from promptvet.outputs.review.session import ReviewSession
 
     experiment = file_of(experiment, "review")
     path = Path(labels) if labels else None
