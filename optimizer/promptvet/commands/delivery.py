@@ -22,10 +22,11 @@ from promptvet.cases.files import check_writable
 from promptvet.cases.lock import lock_path, read_lock
 from promptvet.config.files import check_replaceable, encoding_option, read_bytes, write_files
 from promptvet.config.keys import KEY_VARIABLE, Cipher, holders_key
-from promptvet.config.loading import read_source
+from promptvet.config.loading import AnyExperiment, Experiment, file_of, read_source
+from promptvet.config.objects import is_in_python
 from promptvet.config.parts import SOURCE_SUFFIXES
 from promptvet.errors import ExportRefused, InputError
-from promptvet.notices import Notice, Warn, log_warning
+from promptvet.notices import Notice, Warn, log, log_warning
 from promptvet.outputs.export import allowed_verdict, check_breach, check_latest_export, export_winner
 from promptvet.outputs.export_manifest import check_exports, read_exports
 from promptvet.outputs.wording import choose_language, listed
@@ -52,7 +53,11 @@ from promptvet_metrics.records import digest
 
 
 def report(
-    run: str | None = None, *, out: str | PathLike[str], lang: Literal["en", "zh"] | None = None, reveal: bool = False
+    run: str | Experiment | None = None,
+    *,
+    out: str | PathLike[str],
+    lang: Literal["en", "zh"] | None = None,
+    reveal: bool = False,
 ) -> Path:
     """Writes the report of a run, by default the latest, and returns its path.
 
@@ -65,6 +70,7 @@ def report(
     is broken only those that break it are revealed.
     """
     # Imported late, so that no other command waits for matplotlib, or for the loading of experiments.
+    from promptvet.outputs.report.figures import earlier_runs
     from promptvet.outputs.report.page import MARK, render_html, render_markdown
     from promptvet.runs.showing import record_reveal
 
@@ -81,6 +87,7 @@ def report(
         # A `confirm` run has no trials of its own, and uses those of the search that it retests.
         trials = journal.trials(stored.search or stored.id)
         latest = journal.latest_test_of_winner(stored)
+        earlier = earlier_runs(journal, stored)
         shown = stored
         ids = stored.hidden_cases().ids if reveal else ()
         if ids and stored.seal:
@@ -91,7 +98,7 @@ def report(
             ids = stored.hidden_violators() if stored.broken_vetoes() else stored.hidden_cases().ids
             if stored.broken_vetoes():
                 shown, reveal = stored.model_copy(update={"revealed": ids}), False
-    text = render(shown, trials, latest, choose_language(lang, stored.experiment), reveal)
+    text = render(shown, trials, latest, choose_language(lang, stored.experiment), reveal, earlier)
     if ids:
         _try_writing(path)
         record_reveal(stored, ids)
@@ -100,7 +107,7 @@ def report(
 
 
 def export(
-    run: str | None = None,
+    run: str | Experiment | None = None,
     *,
     to: str | PathLike[str] | None = None,
     unconfirmed: bool = False,
@@ -113,7 +120,7 @@ def export(
     """Writes a winner's parts and `promptvet.json`. Raises ExportRefused if the verdict or a file forbids it.
 
     Args:
-        run: The run's id. By default, the latest that has a verdict.
+        run: The run's id. By default, the latest that has a verdict, or that of an `Experiment`.
         to: The folder. By default, the experiment's `export.to`, or else each part goes back where it came from.
         unconfirmed: Also allow a winner that is `inconclusive` or `overfit`.
         accept_veto: The names of vetoes (metrics that must never fail) to export in spite of. This is allowed only
@@ -134,6 +141,8 @@ def export(
     with open_journal(create=False) as journal:
         stored = find_run(journal, run, with_verdict=True)
         stored_result(journal, stored, OptimizeResult)  # Raises if there is none.
+        if update_experiment and is_in_python(stored.experiment):
+            raise InputError(Notice("python.nothing_to_update", name=stored.name))
         own_runs = {stored.id, *journal.run_ids(experiment=stored.experiment)}
         if check:
             return check_latest_export(stored, own_runs, journal.run_ids(), journal.exported_to(stored.experiment))
@@ -172,6 +181,7 @@ def ui(*, port: int | None = None) -> Iterator[str]:
     with open_journal(create=False) as journal:
         run = find_run(journal, None)
         if _is_mlflow_behind(journal, run):
+            log.info(Notice("terminal.copying_to_mlflow"))
             # The link needs the copy to be finished. The command line defers waits for MLflow through a context
             # variable, so an empty context makes this call block.
             Context().run(send_what_is_owed, journal, run)
@@ -190,7 +200,7 @@ def ui(*, port: int | None = None) -> Iterator[str]:
 
 @contextmanager
 def review(
-    experiment: str | PathLike[str],
+    experiment: AnyExperiment,
     *,
     port: int | None = None,
     labels: str | PathLike[str] | None = None,
@@ -205,8 +215,10 @@ def review(
     """
     # Imported late, so that no other command waits for Flask.
     from promptvet.outputs.review.queues import LabelFile
-    from promptvet.outputs.review.server import ReviewSession, create_app, serve
+    from promptvet.outputs.review.server import create_app, serve
+    from promptvet.outputs.review.session import ReviewSession
 
+    experiment = file_of(experiment, "review")
     path = Path(labels) if labels else None
     has_label_file = path is not None and path.exists()
     if path and not has_label_file:

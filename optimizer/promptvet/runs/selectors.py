@@ -112,7 +112,7 @@ class Invocation:
         ]:
             options = f" Its options were `{shlex.join(run.options)}`." if run.options else ""
             raise InputError(
-                f"{experiment.source.path}: {some(changed)} changed since run {run.id}, and results must not be "
+                f"{experiment.source.label}: {some(changed)} changed since run {run.id}, and results must not be "
                 f"mixed.{options} Undo that, or leave out --resume: a new run still uses the cached replies."
             )
         if not journal.mirrored(run.id):
@@ -210,6 +210,9 @@ class GivenChallengers:
                 warn_of(session, doubts.truncation(evaluation))
                 is_best = evaluation is best
                 why = Notice("trial.why_chosen" if is_best else "trial.why_not_chosen")
+                if not is_best and (broken := breaches_on_train(experiment, baseline, evaluation)):
+                    veto, violations = broken[0].veto, broken[0].violations
+                    why = Notice("trial.why_veto", veto=veto, violations=violations, cases=len(evaluation.results))
                 why = rival_models.why_lost(evaluation) or why
                 number = len(session.trials)
                 session.record_trial(
@@ -397,6 +400,7 @@ class EarlierWinner:
             baseline_side=result.baseline,
             train_gain=findings.train_gain,
             train_keys=findings.train_keys,
+            example_blocks=findings.example_blocks,
             trials=result.trials,
             dropped=findings.dropped,
             unscored=findings.unscored,
