@@ -13,7 +13,8 @@ The "baseline" is the prompt and model as given. The "search" tries other candid
 "proposer" is the LLM that writes them. The "verdict" then tests the best candidate on held-out cases, which the search
 never saw. A "judge" is an LLM that scores answers, and a "veto" is a metric that is a hard rule.
 
-Class names and docstrings appear in the JSON Schema, and so in users' editors. Notes for developers are comments.
+Class docstrings, with their "Attributes", are the JSON Schema's descriptions. So users read them, in their editors and
+in the manual: run `make reference` after a change. Notes for developers are comments.
 """
 
 import re
@@ -74,7 +75,14 @@ PromptFiles = Annotated[dict[str, String], Field(min_length=1), shorthand_for("m
 
 
 class Price(Section, frozen=True):
-    """A model's price in USD per million tokens. Those of the cache default to `input`, or more if Claude writes."""
+    """A model's price in US dollars per million tokens.
+
+    Attributes:
+        input: The price of input.
+        output: The price of output, including reasoning.
+        cached_input: The price of reading the provider's cache. The default is `input`.
+        cache_write: The price of writing to it. The default is `input`, or 25% more for Claude.
+    """
 
     input: NonNegativeFloat
     output: NonNegativeFloat
@@ -83,9 +91,20 @@ class Price(Section, frozen=True):
 
 
 class Model(Section, frozen=True):
-    """A model and how to reach it: by `name`, or by running a `command`, which is then its default name.
+    """A model, under an alias that any other key can use in place of its name.
 
-    `rpm` caps the requests per minute. `params` apply in every role but that of the experiment's `model`.
+    Attributes:
+        command: A program to run in place of a named model.
+        name: `provider/model`, the model's id at `base_url`, or `local/` and a Hugging Face name or a folder.
+        base_url: The address of an OpenAI-compatible server. It may end in Azure's `?api-version=`.
+        api_key_env: The variable that holds the key. The default is the provider's usual one, which is never sent to a
+            `base_url`.
+        price: Your own price, in US dollars per million tokens.
+        rpm: The most requests a minute.
+        timeout_s: The seconds to wait for a reply. The default is `run.timeout_s` if you set that, or else 600.
+        headers: HTTP headers for every request. `${NAME}` is read from the environment, and no value is stored.
+        params: Parameters for every role but that of the experiment's `model`. A rival model is tested with these over
+            the experiment's `params`.
     """
 
     command: Command = Field(default_factory=list)
@@ -116,14 +135,29 @@ def overridden(params: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 class Canned(Section, frozen=True):
-    """A tool's fixed result for any call whose arguments include `args`."""
+    """A tool's fixed result for some calls.
+
+    Attributes:
+        args: The arguments that a call must include.
+        result: What that call gets.
+    """
 
     args: JsonObject = Field(default_factory=dict)
     result: Json = ""
 
 
 class Tool(Section, frozen=True):
-    """A tool that the agent may call. A `python` function answers, or the first of `results` to match, or `result`."""
+    """A tool that the agent may call.
+
+    Attributes:
+        name: The tool's name.
+        description: What the model is told about it.
+        parameters: The JSON Schema of its arguments.
+        python: A function that answers it, as `file.py:function`. It gets keyword arguments, from several cases at
+            once.
+        results: Fixed results, of which the first match is used.
+        result: The fixed result for any other call.
+    """
 
     name: String
     description: str = ""
@@ -151,26 +185,42 @@ class Tool(Section, frozen=True):
 
 
 class AgentSettings(Section, frozen=True):
-    """The agent under test: one of `python`, `command`, `url`, `recorded` and `judge`, or else the built-in one.
+    """The agent under test: one of `python`, `command`, `url`, `recorded` and `judge`, or else the bare prompt.
 
-    The built-in agent runs the `tools`. For any other, they are only declared, for the `tool-schema` metric.
+    Attributes:
+        python: A function, method or framework's agent, as `file.py:name`.
+        args: Its arguments, as a list or a mapping, in place of promptvet's request.
+        interpreter: Its own Python, 3.9 or later, as a path or a name. That needs nothing of promptvet.
+        command: A program and its arguments.
+        worktree: Whether each candidate runs in a copy of the repository. By default it does if a part has `::` or the
+            agent takes arguments.
+        workspace: A folder that is copied for each attempt, for `command` to work in.
+        install: Where each prompt part goes in the workspace.
+        url: A service that gets the request as a POST.
+        recorded: The field of a case that already holds the reply.
+        judge: The field of a case to judge, with the prompt as the rubric.
+        tools: The tools of the tool loop. For your own agent, they are only declared, for `tool-schema`.
+        state: A function that makes each attempt's first state, as `file.py:function`.
+        max_steps: The most model calls in a tool loop. The case is then scored as it stands, and flagged `truncated`.
+        api_key_env: The variable that holds a bearer token for `url`.
+        version: Any text, which lets runs reuse each other's replies. Change it whenever the agent changes.
     """
 
-    python: String | None = None  # A function, as "file.py:function" or "file.py:agent.run".
-    args: Annotated[list[Any] | dict[str, Any] | None, BeforeValidator(as_json)] = None  # In place of the request.
-    interpreter: String | None = None  # The Python of the agent's own environment.
+    python: String | None = None
+    args: Annotated[list[Any] | dict[str, Any] | None, BeforeValidator(as_json)] = None
+    interpreter: String | None = None
     command: Command = Field(default_factory=list)
-    worktree: bool | None = None  # Whether each candidate runs in a copy of the repository. See `Settings.in_worktree`.
-    workspace: String | None = None  # A folder that is copied afresh for each attempt, for a `command` to work in.
-    install: dict[str, String] = Field(default_factory=dict)  # Where each prompt part goes in the workspace.
+    worktree: bool | None = None
+    workspace: String | None = None
+    install: dict[str, String] = Field(default_factory=dict)
     url: Url | None = None
-    recorded: String | None = None  # Scores answers that were logged earlier, in place of running an agent.
-    judge: String | None = None  # Tests a judge, whose rubric is the prompt.
+    recorded: String | None = None
+    judge: String | None = None
     tools: list[Tool] = Field(default_factory=list)
-    state: String | None = None  # A function that makes the state which each attempt starts from.
+    state: String | None = None
     max_steps: PositiveInt = 8
     api_key_env: VariableName | None = None
-    version: String | None = None  # Any text, which the user changes whenever the agent's code changes.
+    version: String | None = None
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -217,7 +267,15 @@ class AgentSettings(Section, frozen=True):
 
 
 class SimulatedUserSettings(Section, frozen=True):
-    """A model that plays the user. `goal` names a field of the case, and `max_turns` counts the agent's replies."""
+    """A model that plays the user.
+
+    Attributes:
+        model: That model. The default is the experiment's `model`.
+        goal: The field that says what the user wants. A case that leaves it empty is an ordinary one.
+        max_turns: The most replies from the agent. An unfinished conversation is scored as it stands, and flagged
+            `out_of_turns` and `truncated`.
+        stop: The marker with which the user ends the conversation.
+    """
 
     model: String | None = None
     goal: String = "user_goal"
@@ -233,7 +291,13 @@ class SimulatedUserSettings(Section, frozen=True):
 
 
 class Columns(Section, frozen=True):
-    """What the case files call a case's input, its expected answer and its id."""
+    """What the case files call a case's input, its expected answer and its id.
+
+    Attributes:
+        input: The input's column.
+        expected: The expected answer's column.
+        id: The id's column.
+    """
 
     input: String = "input"
     expected: String = "expected"
@@ -246,10 +310,20 @@ ShareOrPaths = Annotated[
 
 
 class Cases(Section, frozen=True):
-    """The case files: a `path` of which the share `holdout` is held out, or separate `train` and `holdout` files.
+    """The case files. A bare path means `path`.
 
-    `slices` are fields by which results are broken down. Cases that share a value of `group_by` stay together.
-    `attachments` are fields that hold the path of an image or a PDF, or a list of them.
+    Attributes:
+        path: A file, a glob, or a list of them.
+        train: For a split of your own, the train files, in place of `path`.
+        holdout: The share that the search never sees, or with `train` the held-out files. The default is 0.3, raised to
+            hold out 30 cases but never more than half. 1 holds out every case that no run has scored or shown.
+        columns: Your files' names for these fields. A dotted path reaches into JSON.
+        slices: Fields by which to break down results. A winner that is significantly worse on one value is not
+            confirmed.
+        group_by: A field that marks related cases, such as a customer's id.
+        attachments: Fields that hold the path of an image or a PDF, or a list of them.
+        sheet: A workbook's sheet. The default is the one visible sheet that has the input column.
+        encoding: The files' encoding, such as `gbk`. It is never guessed.
     """
 
     path: Strings = Field(default_factory=list)
@@ -273,7 +347,15 @@ class Cases(Section, frozen=True):
 
 
 class ObjectiveSettings(Section, frozen=True):
-    """The number to raise: a `mean` over the cases, `macro_f1`, or one label's `recall` with few false positives."""
+    """The number that the search raises and the verdict tests. A bare name means `mean`, or `macro_f1: true`.
+
+    Attributes:
+        mean: `score` (the default), `pass_rate`, or `pass^k`: the chance that k attempts at a case all pass.
+        macro_f1: Use the mean F1 of the labels in `expected`, so that rare labels count as much as common ones.
+        recall: Use the recall of this label.
+        max_false_positive_rate: A cap that goes with `recall`. It becomes a veto called `false_positives`.
+        of: A JMESPath to the label that the agent gave.
+    """
 
     mean: String | None = None
     macro_f1: bool = False
@@ -303,16 +385,27 @@ SliceMinimum = Annotated[Share | dict[str, Share], or_else("write a score, or on
 
 
 class Gate(Section, frozen=True):
-    """What makes `eval` fail, besides vetoes and errors. The last three keys compare it with a baseline."""
+    """What makes `eval` fail, besides vetoes and errors. The last three keys need `--baseline`.
+
+    Attributes:
+        min_pass_rate: The lowest pass rate.
+        min_score: The lowest score.
+        min_objective: The lowest objective.
+        min_metrics: The lowest mean of each named metric.
+        min_slices: For a field in `cases.slices`, the lowest score of all its values, or of each that you name.
+        max_drop: The largest fall in the objective or the score.
+        no_new_failures: Fail if any case that passed now fails. It suits a deterministic agent.
+        keep_fixed: Fail if a case from `cases add` that passed now fails three attempts.
+    """
 
     min_pass_rate: Share | None = None
     min_score: Share | None = None
     min_objective: Share | None = None
     min_metrics: dict[str, Share] = Field(default_factory=dict)
-    min_slices: dict[str, SliceMinimum] = Field(default_factory=dict)  # By the field that cases are grouped on.
+    min_slices: dict[str, SliceMinimum] = Field(default_factory=dict)
     max_drop: Share | None = None
-    no_new_failures: bool = False  # Fails if any case that passed now fails.
-    keep_fixed: bool = True  # The same, but only for the cases that came from `cases add`.
+    no_new_failures: bool = False
+    keep_fixed: bool = True
 
     @property
     def has_limits(self) -> bool:
@@ -326,7 +419,15 @@ class Gate(Section, frozen=True):
 
 
 class RunSettings(Section, frozen=True):
-    """How cases are run: how many times each, how many at once, for how long, and locally or on a Ray cluster."""
+    """How cases are run.
+
+    Attributes:
+        repeat: The attempts at each case. Results list the cases that pass only sometimes.
+        concurrency: How many calls to make at a time.
+        timeout_s: The seconds allowed for one call to your agent or a tool. Local models have no limit.
+        executor: `local` or `ray`.
+        address: The Ray cluster's head node.
+    """
 
     repeat: PositiveInt = Field(default=1, le=MAX_REPEATS)
     concurrency: PositiveInt = Field(default=8, le=MAX_CONCURRENCY)
@@ -342,7 +443,13 @@ class RunSettings(Section, frozen=True):
 
 
 class Budget(Section, frozen=True):
-    """The most that one run may spend."""
+    """The most that one run may spend.
+
+    Attributes:
+        calls: Answered requests, including refusals. The default is 2,000 for `optimize`, and otherwise no cap.
+        usd: US dollars.
+        minutes: The time after which no call or retry starts.
+    """
 
     calls: PositiveInt | None = None
     usd: PositiveFloat | None = None
@@ -350,7 +457,12 @@ class Budget(Section, frozen=True):
 
 
 class Range(Section, frozen=True):
-    """A range of values to try. They are integers if both ends are and `high` is above 2, as for `max_tokens`."""
+    """A range of values to try. They are integers if both ends are and `high` is above 2, as for `max_tokens`.
+
+    Attributes:
+        low: The lowest value.
+        high: The highest. The values are integers if both ends are and this is above 2.
+    """
 
     low: int | float
     high: int | float
@@ -373,25 +485,48 @@ PromptVariants = Annotated[
 
 
 class SearchSettings(Section, frozen=True):
-    """What the search may try, and what it must leave alone."""
+    """What the search may try, and what it must leave alone.
+
+    Attributes:
+        strategy: `native`, `one-rewrite`, `gepa`, `miprov2` or `random-examples`.
+        seed: The seed of its random choices.
+        models: Other models to try.
+        params: For each parameter, a list of choices or a range.
+        prompts: Files with your own variants, each of which is tried.
+        examples: The most few-shot examples in a prompt, up to a third of the train cases. A skill or a workspace gets
+            none unless you set this.
+        keep: Texts that every candidate must contain verbatim.
+        frozen: Prompt parts that must not change, or files of a folder, as `skill/scripts/check.py`.
+        max_prompt_chars: The longest prompt, with its examples. The default is the baseline's length plus 12,000.
+        guidance: Instructions for the proposer. Nothing checks that it follows them.
+        proposer_tokens: The longest request to the proposer, at three UTF-8 bytes a token. The default is 50,000, or
+            2,000 for a `local/` model.
+        goal: `quality` raises the score. `cost` lowers the cost and keeps the score.
+    """
 
     strategy: Literal["native", "one-rewrite", "gepa", "miprov2", "random-examples"] = "native"
     seed: int = 0
-    # Other models, parameter values and hand-written prompts to try.
     models: Strings = Field(default_factory=list)
     params: Annotated[dict[str, ParamChoices], AfterValidator(checked_params)] = Field(default_factory=dict)
     prompts: PromptVariants = Field(default_factory=list)
-    examples: NonNegativeInt = 16  # The most few-shot examples in a prompt.
-    keep: Strings = Field(default_factory=list)  # Texts that every candidate must contain.
-    frozen: Strings = Field(default_factory=list)  # Prompt parts that must not change.
+    examples: NonNegativeInt = 16
+    keep: Strings = Field(default_factory=list)
+    frozen: Strings = Field(default_factory=list)
     max_prompt_chars: PositiveInt | None = None
-    guidance: String | None = None  # Instructions for the proposer.
-    proposer_tokens: Annotated[int, Field(ge=1500)] | None = None  # The longest request to the proposer.
+    guidance: String | None = None
+    proposer_tokens: Annotated[int, Field(ge=1500)] | None = None
     goal: Literal["quality", "cost"] = "quality"
 
 
 class Confirm(Section, frozen=True):
-    """How strict the verdict is: its significance level, the gain to prove, and the loss that is still "no worse"."""
+    """How strict the verdict is.
+
+    Attributes:
+        alpha: The significance level: the chance that each bound is wrong.
+        min_gain: The gain that the winner must be proven to exceed.
+        margin: With `--no-worse` or `goal: cost`, the largest loss that you accept.
+        repeat: The attempts at each held-out case. The default is `run.repeat`.
+    """
 
     alpha: float = Field(default=0.05, gt=0, lt=0.5)
     min_gain: Share = 0
@@ -400,7 +535,13 @@ class Confirm(Section, frozen=True):
 
 
 class TrackingSettings(Section, frozen=True):
-    """Where MLflow keeps runs, and its names for the experiment and the exported prompt."""
+    """Where MLflow keeps runs.
+
+    Attributes:
+        uri: The store. The default is `MLFLOW_TRACKING_URI`, or else a local SQLite file.
+        experiment: The experiment's name there. The default is `name`.
+        prompt: The exported prompt's name there. The default is `name`.
+    """
 
     uri: Annotated[String, AfterValidator(checked_tracking_uri)] | None = None
     experiment: String | None = None
@@ -408,30 +549,51 @@ class TrackingSettings(Section, frozen=True):
 
 
 class Export(Section, frozen=True):
-    """The folder that `export` writes to by default."""
+    """Where `export` writes.
+
+    Attributes:
+        to: A folder. By default, each part goes where it came from.
+    """
 
     to: String | None = None
 
 
 class Settings(Section, frozen=True):
-    """An experiment: the prompt and agent to test, the cases to run, and the metrics that score them."""
+    """An experiment: the prompt and agent to test, the cases to run, and the metrics that score them.
+
+    Attributes:
+        name: The experiment's name. The default is the file's, without its extension.
+        prompt: A prompt file, a string in source such as `agent.py::PROMPT`, or a skill's folder. Or a mapping of
+            several, by name.
+        template: The prompt's syntax, `format` or `jinja`. Without it, only `{{field}}` is filled.
+        model: The model under test.
+        params: Parameters for each request to that model.
+        proposer: The model that writes new instructions, or `none`. The default is `model`.
+        generator: The model that drafts cases. The default is `proposer`.
+        judge: The model that scores judged metrics, or a list of them. The default is `model`.
+        embedder: The embedding model for `similar`.
+        metrics: The checks on each answer, by name.
+        history: The earlier replies that the agent sees in a conversation: its `own`, or the `reference` ones.
+        pass_threshold: The score that a case needs to pass.
+        lang: The language that results are shown in: `en` (the default) or `zh`.
+    """
 
     name: String | None = None
     prompt: PromptFiles = Field(default_factory=dict)
-    template: Template | None = None  # The prompt's template syntax. None means plain `{{field}}`.
-    model: String | None = None  # The model under test. Every key that names a model also takes an alias in `models`.
+    template: Template | None = None
+    model: String | None = None
     params: Params = Field(default_factory=dict)
     models: dict[str, Annotated[Model, shorthand_for("name", Model | str)]] = Field(default_factory=dict)
     proposer: String | None = None
-    generator: String | None = None  # The model that writes new test cases.
+    generator: String | None = None
     judge: Strings = Field(default_factory=list)
-    embedder: String | None = None  # The embedding model for the `similar` metric.
+    embedder: String | None = None
     agent: AgentSettings = AgentSettings()
     simulated_user: SimulatedUserSettings | None = None
     cases: Annotated[Cases, shorthand_for("path", Cases | list[str] | str)]
     metrics: dict[str, Any]  # As written. `loading.read_metrics` checks and builds them.
-    history: Literal["own", "reference"] = "own"  # Whose earlier replies the agent sees in a conversation.
-    pass_threshold: Share = 0.75  # The score that a case needs to pass.
+    history: Literal["own", "reference"] = "own"
+    pass_threshold: Share = 0.75
     objective: Annotated[
         ObjectiveSettings, BeforeValidator(_expand_objective, json_schema_input_type=ObjectiveSettings | str)
     ] = ObjectiveSettings(mean="score")
