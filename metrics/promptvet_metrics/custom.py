@@ -33,7 +33,11 @@ SCORE_KEYS = ("score", "value", "passed", "pass")
 
 
 class Python(Metric, frozen=True):
-    """`python`: a user's function of the case and the transcript. `value` names it, as "file.py:function"."""
+    """`python`: what your own function of the case and the transcript returns.
+
+    Attributes:
+        value: The function, as `file.py:function`.
+    """
 
     value: str
     _path: Path = PrivateAttr()

@@ -86,7 +86,14 @@ LANGUAGES = {
 
 
 class CodeRuns(ValueMetric, frozen=True):
-    """`code-runs`: whether the output's code runs. `value` is code to run after it, such as assertions."""
+    """`code-runs`: whether the output's fenced code, or else all of it, runs and exits 0.
+
+    Attributes:
+        value: Test code that must then run to its end. The output's own main block is skipped.
+        allow_execution: Must be true, as the code runs with no sandbox.
+        language: `python` or `javascript`.
+        timeout_s: The seconds allowed.
+    """
 
     yes_or_no: ClassVar[bool] = True
 
@@ -172,7 +179,13 @@ def _failure(status: int, stderr: list[str]) -> Reason:
 
 
 class Command(Metric, frozen=True):
-    """`command`: whether `value` exits with 0 in the agent's workspace, once the folder `files` is copied over it."""
+    """`command`: whether a program exits 0 in the workspace that the agent has left.
+
+    Attributes:
+        value: The program and its arguments.
+        files: A folder that is first copied over the workspace.
+        timeout_s: The seconds allowed.
+    """
 
     # Whoever runs the agent runs the command too, while the workspace exists, and stores the result with the reply:
     #     data[COMMAND_RESULTS][metric.key(case)] = {"status": 1, "output": "...", "timed_out": False}

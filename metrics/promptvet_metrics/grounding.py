@@ -61,7 +61,11 @@ _LABEL = re.compile(r"^([^\s:：]+)[:：]", re.MULTILINE)
 
 
 class Grounded(Metric, frozen=True):
-    """A metric that reads the passages that the agent had. `context` is their JMESPath in the transcript."""
+    """A metric that reads the passages that the agent had.
+
+    Attributes:
+        context: A JMESPath to the retrieved passages. The default is the case's `context`, and the tool results.
+    """
 
     needs_context: ClassVar[bool] = False
     """Whether the type is meaningless for a case that has no passages."""
@@ -84,7 +88,7 @@ class Grounded(Metric, frozen=True):
 
 
 class GroundedNumbers(Grounded, frozen=True):
-    """`grounded-numbers`: whether the output invents no number."""
+    """`grounded-numbers`: whether every number in the output is in the input or the context."""
 
     yes_or_no: ClassVar[bool] = True
     searches_text: ClassVar[bool] = True
@@ -104,9 +108,12 @@ class GroundedNumbers(Grounded, frozen=True):
 
 
 class Citations(Grounded, ValueMetric, frozen=True):
-    """`citations`: whether the output cites its sources.
+    """`citations`: whether the output cites at least one source, and only sources that the agent was given.
 
-    `value` lists the sources, which by default are the passages. `pattern` finds citations in another style.
+    Attributes:
+        value: The sources. The default is the passages in the context.
+        pattern: A regular expression for another style of citation. It can have one group, for the name.
+        ignore_case: Ignore upper and lower case. Text is always trimmed, and put in Unicode's NFC form.
     """
 
     yes_or_no: ClassVar[bool] = True

@@ -46,7 +46,11 @@ _ABSENT = object()
 
 
 class JsonComparison(ValueMetric, frozen=True):
-    """A metric that parses the output as JSON, and scores 0 if it cannot. `allow_fence` accepts a code fence."""
+    """A metric that parses the output as JSON, and scores 0 if it cannot.
+
+    Attributes:
+        allow_fence: Accept JSON inside a code fence.
+    """
 
     allow_fence: bool = False
 
@@ -71,7 +75,11 @@ class JsonComparison(ValueMetric, frozen=True):
 
 
 class IsJson(JsonComparison, frozen=True):
-    """`is-json`: whether the output is JSON, and is valid under the JSON Schema in `value` if there is one."""
+    """`is-json`: whether the output is JSON.
+
+    Attributes:
+        value: A JSON Schema that it must fit, with no remote `$ref`.
+    """
 
     yes_or_no: ClassVar[bool] = True
     checks_form: ClassVar[bool] = True
@@ -90,7 +98,13 @@ class IsJson(JsonComparison, frozen=True):
 
 
 class JsonMatch(JsonComparison, frozen=True):
-    """`json-match`: how much of the JSON in `value` the output has. Extra keys are ignored."""
+    """`json-match`: the share of the values in `value`, at any depth, that the output's JSON matches.
+
+    Lists are matched by position, and extra keys and items are ignored.
+
+    Attributes:
+        ignore_case: Ignore upper and lower case. Text is always trimmed, and put in Unicode's NFC form.
+    """
 
     ignore_case: bool = False
 
@@ -133,7 +147,11 @@ class JsonMatch(JsonComparison, frozen=True):
 
 
 class SetComparison(JsonComparison, frozen=True):
-    """A metric that compares a JSON list with the list in `value`, ignoring order and repeats."""
+    """A metric that compares a JSON list with the list in `value`, ignoring order and repeats.
+
+    Attributes:
+        ignore_case: Ignore upper and lower case. Text is always trimmed, and put in Unicode's NFC form.
+    """
 
     ignore_case: bool = False
 
@@ -173,7 +191,7 @@ class SetComparison(JsonComparison, frozen=True):
 
 
 class SetRecall(SetComparison, frozen=True):
-    """`set-recall`: whether the output's list leaves anything out."""
+    """`set-recall`: the share of the expected list that the output's JSON list holds. Repeats count once."""
 
     def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
         """Returns the share of the expected items that were given."""
@@ -184,7 +202,7 @@ class SetRecall(SetComparison, frozen=True):
 
 
 class SetPrecision(SetComparison, frozen=True):
-    """`set-precision`: whether the output's list has anything extra."""
+    """`set-precision`: the share of the output's JSON list that was expected."""
 
     def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
         """Returns the share of the given items that were expected."""

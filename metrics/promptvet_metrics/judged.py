@@ -37,7 +37,15 @@ def _verdict_as_text(value: Any) -> str:
 
 
 class JudgeExample(BaseModel, frozen=True, extra="forbid"):
-    """An answer with the verdict that it deserves, to show to a judge. `against` is the other answer of a pair."""
+    """An answer with the verdict that it deserves, to show to a judge.
+
+    Attributes:
+        input: The question.
+        output: The answer.
+        against: For `pairwise`, the other answer.
+        reason: Why it gets that verdict.
+        verdict: Your verdict, such as pass or fail.
+    """
 
     input: Annotated[str, BeforeValidator(as_text)] = ""
     output: Annotated[str, BeforeValidator(as_text)]
@@ -50,10 +58,12 @@ class JudgeExample(BaseModel, frozen=True, extra="forbid"):
 
 
 class Judged(Grounded, ValueMetric, frozen=True):
-    """A metric that a model judges.
+    """A metric that a model judges. A `value` that starts with file:// is read from that file.
 
-    `judge` names its panel of models, and `examples` show them what is wanted. A `value` that starts with file:// is
-    read from that file.
+    Attributes:
+        judge: A model, or a list of them, in place of the experiment's `judge`.
+        examples: Answers that show the judge how you would decide. They are chat turns for `llm-rubric` and pairs, and
+            otherwise text.
     """
 
     questions: ClassVar[int] = 1

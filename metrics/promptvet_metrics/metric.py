@@ -1,7 +1,8 @@
 """`Metric` and `ValueMetric`, the base classes of all metrics. The types of their shared options come first.
 
 A metric is a pydantic model whose fields are its options in the experiment's YAML file. It scores a "target": the part
-of the agent's transcript that its `of` option selects, by default the output. A minimal metric:
+of the agent's transcript that its `of` option selects, by default the output. A type's docstring and its
+"Attributes" describe it to users, in the JSON Schema and, after `make reference`, in the manual. A minimal metric:
 
     >>> class EndsWith(ValueMetric, frozen=True):
     ...     def measure(self, target, case, transcript):
@@ -32,7 +33,11 @@ ROUNDING = 1e-9
 
 
 class MaxRate(BaseModel, frozen=True, extra="forbid"):
-    """A veto that tolerates violations on up to this share of the cases."""
+    """A veto that tolerates some violations.
+
+    Attributes:
+        max_rate: The share of cases that may fail.
+    """
 
     max_rate: Share
 
@@ -100,13 +105,13 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
     A subclass overrides `measure` or, if it needs a model, `assess`.
 
     Attributes:
-        type: The kind of metric, such as "contains" or "not-contains".
-        of: The JMESPath of the value to score.
-        weight: The metric's weight in the case's score.
+        type: One of the types of metric.
+        of: What to check: a JMESPath into the agent's `output`, `messages` or `data`, such as `data.route`.
+        weight: The metric's share in the case's score. With 0, it is reported but not counted.
         threshold: The lowest score that passes.
-        veto: Unless false, a failure of this metric makes the whole case score 0.
-        part: In a prompt made of several files, the one that should be changed when this metric fails.
-        per: Whether a conversation is scored turn by turn, or as a whole.
+        veto: Makes it a hard rule. `true` allows no failures, and `no-worse` as many as the baseline has.
+        part: The prompt part to change when it fails. By default that is guessed.
+        per: Whether each `turn` is scored, or the `conversation` as a whole.
     """
 
     yes_or_no: ClassVar[bool] = False
@@ -203,8 +208,11 @@ class Metric(BaseModel, frozen=True, extra="forbid", defer_build=True):
 class ValueMetric(Metric, frozen=True):
     """A metric that compares the target with its `value` option.
 
-    `value` may hold placeholders such as `{{expected}}`, which are filled in from each case. A value without any is
-    validated once, when the metric is built.
+    A value without placeholders is validated once, when the metric is built.
+
+    Attributes:
+        value: What to compare with, if the type needs it. `{{field}}` is filled from the case, and on its own keeps its
+            type.
     """
 
     value: Any = "{{expected}}"

@@ -25,7 +25,11 @@ from promptvet_metrics.records import Case, Score, Transcript, fields_in, fill, 
 
 
 class Progress(Metric, frozen=True):
-    """`progress`: how far a task got. `value` holds its checkpoints, each a metric, or names the field that does."""
+    """`progress`: the share of checkpoints that pass.
+
+    Attributes:
+        value: The checkpoints, each a metric, or the field that holds them.
+    """
 
     value: Any = "{{expected}}"
     _build_metric: Callable[[Any], Metric] = PrivateAttr()
@@ -123,10 +127,14 @@ def by_name(metrics: Any) -> Any:
 
 
 class Corrected(Metric, frozen=True):
-    """`corrected`: whether the agent gets a turn right once the user has corrected it."""
+    """`corrected`: the share of a conversation's failed turns that a correction fixed.
+
+    Attributes:
+        weight: With a weight, a case that needed no correction earns 1, and an agent that fails and then obeys can
+            outscore one that fails less.
+    """
 
     weight: float = Field(default=0, ge=0, allow_inf_nan=False)
-    """0 by default. With a weight, an agent that fails and then obeys can outscore one that fails less often."""
 
     def fields(self) -> list[str]:
         """Returns the field that holds the user's correction."""

@@ -111,7 +111,12 @@ def ready_made(name: str, case: Case) -> str:
 
 
 class LlmRubric(Judged, frozen=True):
-    """`llm-rubric`: whether the output meets the rubric in `value`, a ready-made `rubric`, or both together."""
+    """`llm-rubric`: whether a judge finds that the answer meets the rubric in `value`, in `rubric`, or both.
+
+    Attributes:
+        rubric: A ready-made rubric: `tool-results`, `relevance`, `completeness`, `tone`, `safety`, `memory`,
+            `reflection`, or `outcome`, which gives 0.5 for partly solved.
+    """
 
     yes_or_no: ClassVar[bool] = True
 
@@ -164,7 +169,7 @@ class LlmRubric(Judged, frozen=True):
 
 
 class Checklist(Judged, frozen=True):
-    """`checklist`: how many of the yes/no questions in `value` the output meets."""
+    """`checklist`: the share of the questions or statements in `value` to which a judge says yes."""
 
     def prepare(self, value: Any) -> list[str]:
         """Returns the questions."""
@@ -186,7 +191,11 @@ class Checklist(Judged, frozen=True):
 
 
 class Faithfulness(Judged, frozen=True):
-    """`faithfulness`: whether the context supports the output's claims."""
+    """`faithfulness`: the share of the output's claims that a judge finds in the context.
+
+    Attributes:
+        value: Not used.
+    """
 
     needs_context: ClassVar[bool] = True
     searches_text: ClassVar[bool] = True
@@ -220,7 +229,13 @@ class Axis(BaseModel, frozen=True, extra="forbid", defer_build=True):
 
 
 class Scale(Judged, frozen=True):
-    """`scale`: ratings from 1 to 5 on the axes in `value`, which may also be written as `axes`."""
+    """`scale`: the weighted mean of a judge's ratings from 1 to 5, which become 0 to 1.
+
+    Attributes:
+        value: The qualities to rate, also called `axes`. Each has a description and a weight, or the name of a
+            ready-made rubric.
+        threshold: The lowest mean that passes.
+    """
 
     value: Any = Field(validation_alias=AliasChoices("value", "axes"))
     threshold: Share = 0.75
@@ -257,7 +272,12 @@ class Scale(Judged, frozen=True):
 
 
 class Pairwise(Judged, frozen=True):
-    """`pairwise`: whether the output is better by the `criteria` than the reference in `value`, or the baseline's."""
+    """`pairwise`: 1 if a judge prefers the answer to another in both orders, 0 if in neither, and 0.5 for a tie.
+
+    Attributes:
+        against: The other answer: the `reference` in `value`, or that of the `baseline`.
+        criteria: What makes an answer better.
+    """
 
     questions: ClassVar[int] = 2
 

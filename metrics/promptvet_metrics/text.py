@@ -65,7 +65,11 @@ MAX_TOKENS_SHOWN = 12
 
 
 class TextComparison(ValueMetric, frozen=True):
-    """A metric that compares text. `ignore_case` makes upper and lower case the same."""
+    """A metric that compares text.
+
+    Attributes:
+        ignore_case: Ignore upper and lower case. Text is always trimmed, and put in Unicode's NFC form.
+    """
 
     ignore_case: bool = False
 
@@ -98,7 +102,7 @@ class Phrases(TextComparison, frozen=True):
 
 
 class Equals(TextComparison, frozen=True):
-    """`equals`: an exact match, as text. Where either side is not text, the two are also compared as JSON."""
+    """`equals`: whether the output equals `value`, or any text in a list. What is not text is compared as JSON."""
 
     yes_or_no: ClassVar[bool] = True
 
@@ -142,7 +146,7 @@ class OneOf(Phrases, frozen=True):
 
 
 class StartsWith(OneText, frozen=True):
-    """`starts-with`: whether the output starts with a text."""
+    """`starts-with`: whether the output starts with `value`."""
 
     yes_or_no: ClassVar[bool] = True
     checks_form: ClassVar[bool] = True
@@ -156,7 +160,7 @@ class StartsWith(OneText, frozen=True):
 
 
 class Contains(OneText, frozen=True):
-    """`contains`: whether the output contains a text."""
+    """`contains`: whether the output contains `value`."""
 
     yes_or_no: ClassVar[bool] = True
     searches_text: ClassVar[bool] = True
@@ -170,7 +174,7 @@ class Contains(OneText, frozen=True):
 
 
 class ContainsAny(Phrases, frozen=True):
-    """`contains-any`: whether the output contains at least one of a list of texts."""
+    """`contains-any`: whether the output contains any of a list of texts."""
 
     yes_or_no: ClassVar[bool] = True
     searches_text: ClassVar[bool] = True
@@ -199,7 +203,7 @@ class ContainsAny(Phrases, frozen=True):
 
 
 class ContainsAll(Phrases, frozen=True):
-    """`contains-all`: how many of a list of texts the output contains."""
+    """`contains-all`: the share of a list of texts that the output contains."""
 
     searches_text: ClassVar[bool] = True
 
@@ -213,7 +217,7 @@ class ContainsAll(Phrases, frozen=True):
 
 
 class TokenF1(OneText, frozen=True):
-    """`token-f1`: the overlap in words between the output and a reference text."""
+    """`token-f1`: the F1 of the words shared with `value`, or of the characters in Chinese, Japanese and Thai."""
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         """Returns the F1 score of the target's words against those of `value`."""
@@ -234,7 +238,7 @@ class TokenF1(OneText, frozen=True):
 
 
 class Regex(TextComparison, frozen=True):
-    """`regex`: whether a regular expression matches anywhere in the output."""
+    """`regex`: whether Python's `re.search` finds `value`. A `{{field}}` within a pattern is matched literally."""
 
     yes_or_no: ClassVar[bool] = True
 
@@ -257,7 +261,12 @@ class Regex(TextComparison, frozen=True):
 
 
 class Length(Metric, frozen=True):
-    """`length`: whether the output has from `min` to `max` characters."""
+    """`length`: whether the output's length is within limits.
+
+    Attributes:
+        min: The fewest characters.
+        max: The most characters.
+    """
 
     yes_or_no: ClassVar[bool] = True
 
@@ -288,7 +297,7 @@ class Length(Metric, frozen=True):
 
 
 class Sections(Phrases, frozen=True):
-    """`sections`: whether the output has the Markdown headings in `value`."""
+    """`sections`: the share of the listed Markdown headings that are present, at any level and with any numbering."""
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
         """Returns the share of the expected headings that the target has, with or without numbering."""
@@ -305,7 +314,11 @@ class Sections(Phrases, frozen=True):
 
 
 class Number(ValueMetric, frozen=True):
-    """`number`: whether the output's answer is the number in `value`, give or take `tolerance`."""
+    """`number`: whether the number in the last `\\boxed{}`, or else the last in the output, is `value`.
+
+    Attributes:
+        tolerance: The difference allowed.
+    """
 
     yes_or_no: ClassVar[bool] = True
     joins_answers: ClassVar[bool] = True
@@ -340,7 +353,11 @@ class Number(ValueMetric, frozen=True):
 
 
 class Similar(ValueMetric, frozen=True):
-    """`similar`: how close the output is in meaning to a text, or to the closest of a list of texts."""
+    """`similar`: the cosine similarity of the output's embedding to that of `value`, or of the closest in a list.
+
+    Attributes:
+        threshold: The lowest similarity that passes.
+    """
 
     threshold: Share = 0.8
 

@@ -115,7 +115,11 @@ class ExpectedCall:
 
 
 class ToolMetric(Metric, frozen=True):
-    """A metric that scores the tool calls in a transcript."""
+    """A metric that scores the tool calls in a transcript.
+
+    Attributes:
+        of: A JMESPath to messages, or to a list of calls.
+    """
 
     of: TranscriptPath = "messages"
 

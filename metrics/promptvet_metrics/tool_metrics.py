@@ -66,8 +66,10 @@ class ExpectingCalls(ToolMetric, ValueMetric, frozen=True):
 class ToolTrajectory(ExpectingCalls, frozen=True):
     """`tool-trajectory`: whether the agent made the expected calls.
 
-    `mode` says whether their order counts, and whether calls may be missing or extra. `args` says how strictly the
-    arguments are compared.
+    Attributes:
+        mode: `strict` wants exactly those calls in order, and `unordered` in any order. `subset` allows missing calls,
+            `superset` extra ones, and `in-order` extra ones around the right order.
+        args: Whether a call's arguments must be `exact`, may have extras (`subset`), or do not count (`ignore`).
     """
 
     yes_or_no: ClassVar[bool] = True
@@ -104,7 +106,11 @@ class ToolTrajectory(ExpectingCalls, frozen=True):
 
 
 class CallsTool(ExpectingCalls, frozen=True):
-    """`calls-tool`: whether the agent made one of the listed calls. `args` says how strictly arguments count."""
+    """`calls-tool`: whether the agent made any of the listed calls.
+
+    Attributes:
+        args: Whether a call's arguments must be `exact`, may have extras (`subset`), or do not count (`ignore`).
+    """
 
     yes_or_no: ClassVar[bool] = True
 
@@ -122,7 +128,7 @@ class CallsTool(ExpectingCalls, frozen=True):
 
 
 class ToolSelection(ExpectingCalls, frozen=True):
-    """`tool-selection`: whether the agent chose the right tools, in any order and with any arguments."""
+    """`tool-selection`: the F1 of the called names against the expected ones. It is 1 if both are empty."""
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
         """Returns the F1 score of the called tools' names against the expected ones."""
@@ -135,7 +141,7 @@ class ToolSelection(ExpectingCalls, frozen=True):
 
 
 class ToolArgs(ExpectingCalls, frozen=True):
-    """`tool-args`: whether the agent passed the expected arguments."""
+    """`tool-args`: the share of expected arguments that are right, with each call paired to its closest."""
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
         """Returns the share of the expected arguments that are right, in the best pairing of the calls."""
@@ -164,7 +170,7 @@ class ToolArgs(ExpectingCalls, frozen=True):
 
 
 class Efficiency(ExpectingCalls, frozen=True):
-    """`efficiency`: whether the agent made needless calls. `value` is the expected calls, or their number."""
+    """`efficiency`: the expected calls, as a list or a number, divided by the actual calls, up to 1."""
 
     def prepare(self, value: Any) -> int:
         """Returns the number of calls that are needed."""
@@ -182,7 +188,11 @@ class Efficiency(ExpectingCalls, frozen=True):
 
 
 class ToolSchema(ToolMetric, ValueMetric, frozen=True):
-    """`tool-schema`: whether the calls fit the tools' JSON Schemas. `value` declares tools the transcript lacks."""
+    """`tool-schema`: the share of calls that name a declared tool with valid arguments.
+
+    Attributes:
+        value: The tools, if they are not in `agent.tools`.
+    """
 
     value: Any = None
 
@@ -205,9 +215,9 @@ class ToolSchema(ToolMetric, ValueMetric, frozen=True):
 
 
 class ToolResultUsed(Phrases, frozen=True):
-    """`tool-result-used`: whether the answer passes on what the tools returned.
+    """`tool-result-used`: the share of the listed values, or keys of tool results, that the answer passes on.
 
-    Each item of `value` is a key in the tool results, or a value that they hold.
+    One that no tool returned is not counted, so use `calls-tool` as well.
     """
 
     searches_text: ClassVar[bool] = True
@@ -253,9 +263,10 @@ class ToolResultUsed(Phrases, frozen=True):
 
 
 class Recovery(ToolMetric, ValueMetric, frozen=True):
-    """`recovery`: whether a failed call is followed by a retry or an alternative that succeeds.
+    """`recovery`: the share of failed calls that a later call makes up for. It does not apply if none failed.
 
-    `value` lists the tools that count as an alternative. Without it, any does.
+    Attributes:
+        value: The other tools that can do so. By default, any can.
     """
 
     value: Any = None
@@ -339,7 +350,11 @@ def _wrong_argument(tool: str, key: str, value: Any, call: ToolCall | None) -> R
 
 
 class Cap(Metric, frozen=True):
-    """A metric that passes if an amount, such as time or money, is at most `max`."""
+    """A metric that passes if an amount, such as time or money, is at most `max`.
+
+    Attributes:
+        max: The most that passes, for the agent without its judges. Unknown usage gives the case an error.
+    """
 
     yes_or_no: ClassVar[bool] = True
     unit: ClassVar[str]
@@ -363,7 +378,7 @@ class Cap(Metric, frozen=True):
 
 
 class Latency(Cap, frozen=True):
-    """`latency`: a limit on the time that the answer took."""
+    """`latency`: whether the answer took at most `max` milliseconds."""
 
     unit: ClassVar[str] = "milliseconds"
     reason_kind: ClassVar[str] = "metric.milliseconds"
@@ -375,7 +390,7 @@ class Latency(Cap, frozen=True):
 
 
 class Tokens(Cap, frozen=True):
-    """`tokens`: a limit on the tokens used."""
+    """`tokens`: whether input and output came to at most `max` tokens."""
 
     unit: ClassVar[str] = "tokens"
     reason_kind: ClassVar[str] = "metric.tokens"
@@ -388,7 +403,7 @@ class Tokens(Cap, frozen=True):
 
 
 class Cost(Cap, frozen=True):
-    """`cost`: a limit on the money spent."""
+    """`cost`: whether the answer cost at most `max` US dollars."""
 
     unit: ClassVar[str] = "USD"
     reason_kind: ClassVar[str] = "metric.usd"
@@ -399,7 +414,7 @@ class Cost(Cap, frozen=True):
 
 
 class Steps(Cap, frozen=True):
-    """`steps`: a limit on the number of tool calls."""
+    """`steps`: whether the agent made at most `max` tool calls."""
 
     unit: ClassVar[str] = "tool calls"
     reason_kind: ClassVar[str] = "metric.steps"
