@@ -17,6 +17,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
 
+from promptvet.config.descriptions import WithDescriptions
 from promptvet.config.files import Document, parse_yaml, read_bytes, read_text
 from promptvet.config.literals import expressions_in
 from promptvet.config.parts import (
@@ -291,7 +292,9 @@ def read_variants(source: Source, baseline: Candidate) -> dict[str, dict[str, Co
 def json_schema() -> dict[str, Any]:
     """Returns the JSON Schema of an experiment file, in which each metric's `type` decides its other keys."""
     models: list[type[BaseModel]] = [Settings, *TYPES.values()]
-    references, definitions = models_json_schema([(model, "validation") for model in models])
+    references, definitions = models_json_schema(
+        [(model, "validation") for model in models], schema_generator=WithDescriptions
+    )
 
     type_names = []
     rules = []
@@ -302,5 +305,5 @@ def json_schema() -> dict[str, Any]:
     metric = {"type": "object", "required": ["type"], "properties": {"type": {"enum": type_names}}, "allOf": rules}
 
     experiment = definitions["$defs"].pop(Settings.__name__)
-    experiment["properties"]["metrics"] = {"type": "object", "additionalProperties": metric}
+    experiment["properties"]["metrics"]["additionalProperties"] = metric
     return {"$schema": SCHEMA_DIALECT, **experiment, "title": "promptvet experiment", **definitions}
