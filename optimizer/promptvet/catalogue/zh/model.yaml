@@ -1,7 +1,7 @@
 # 模型无法调用的原因，以及解决办法。
 needs_extra: '需要 `{extra}` 可选依赖。请在 promptvet 的目录下运行：pip install ''.[{extra}]'''
-command_embeds: '`command` 模型只输出文本，不提供向量。请指定一个嵌入模型。'
-embedder_params: '本地嵌入模型不接受 `params`，请删除。'
+command_embeds: '`command` 模型只输出文本，不提供向量。请指定一个向量模型。'
+embedder_params: '本地向量模型不接受 `params`，请删除。'
 no_embeddings: '{prefix}/ 没有 OpenAI 形式的 /embeddings。请用 `base_url` 指定一个提供该接口的服务。'
 no_key: '未设置环境变量 {variable}。请把它设为 API 密钥：export {variable}=…'
 damaged_key: '{variable} 含有 API 密钥中不会出现的字符。请重新复制密钥。'
