@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 
 DATA ?= ../shared/data
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench reference
 
 demo: .venv/installed
 	test -d demo || $(BIN)/promptvet init demo
@@ -26,6 +26,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/installed
+	$(BIN)/python docs/reference.py
 
 bench: .venv/installed
 	$(BIN)/python -m experiments.benchmarks racing $(DATA)

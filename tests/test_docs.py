@@ -1,5 +1,6 @@
 import inspect
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -50,6 +51,8 @@ def test_every_type_has_a_snippet_that_scores(tmp_path):
     [
         "experiment.md",
         "models.md",
+        "source.md",
+        "skills.md",
         "reliability.md",
         "importing.md",
         "ci.md",
@@ -66,6 +69,36 @@ def test_the_experiment_snippets_fit_the_schema(page):
     for block in [block for block in blocks(page, "yaml") if "jobs:" not in block]:
         settings = Settings.model_validate({"cases": "cases.csv", "metrics": {}} | yaml.safe_load(block))
         assert all(map(build_metric, settings.metrics.values()))
+
+
+def test_the_reference_is_what_the_schema_generates():
+    generated = runpy.run_path(str(ROOT / "docs" / "reference.py"))["page"]()
+    assert (ROOT / "docs" / "reference.md").read_text("utf-8") == generated, "run `make reference`"
+
+
+def test_every_key_has_a_description_that_names_its_choices():
+    schema = promptvet.schema()
+    for model in [schema, *schema["$defs"].values()]:
+        assert "Attributes:" not in model["description"]
+        for key, rules in model["properties"].items():
+            # A section is described by its own model.
+            is_section = model is schema and key != "metrics" and "$ref" in str(rules)
+            assert is_section or rules.get("description"), (model["title"], key)
+            choices = [choice for form in [rules, *rules.get("anyOf", [])] for choice in form.get("enum", [])]
+            assert all(f"`{choice}`" in rules["description"] for choice in choices), (model["title"], key)
+
+
+def test_the_table_of_commands_has_every_option():
+    def options(command, words):
+        if not hasattr(command, "commands"):
+            return {" ".join(words): {p.opts[0] for p in command.params if p.opts[0][0] == "-"} - {"--json", "--lang"}}
+        return {k: v for name, inner in command.commands.items() for k, v in options(inner, [*words, name]).items()}
+
+    page = (ROOT / "docs" / "commands.md").read_text("utf-8").partition("\n## ")[0]
+    usages = re.findall(r"`(\w+(?: [a-z]+)?)([^`]*)`", "".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE)))
+    assert {name: set(re.findall(r"--[\w-]+", rest)) for name, rest in usages} == options(
+        typer.main.get_command(app), []
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
