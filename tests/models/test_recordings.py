@@ -177,5 +177,6 @@ def test_the_follow_up_to_a_tool_call_is_what_the_provider_accepted(exchange, by
 
 
 def test_the_manual_says_of_each_provider_whether_it_is_replayed():
-    rows = re.findall(r"^\| `(\w+)/` \|[^|]+\| (\w+) \|", (ROOT / "docs" / "models.md").read_text("utf-8"), re.M)
-    assert dict(rows) == {name: "Replayed" if name in PREFIXES.values() else "Read" for name in PROVIDERS}
+    lists = re.findall(r"^- Tested .*", (ROOT / "docs" / "models.md").read_text("utf-8"), re.M)
+    replayed, mocked = (set(re.findall(r"`(\w+)/`", line)) for line in lists)
+    assert (replayed, mocked) == (set(PREFIXES.values()), PROVIDERS.keys() - replayed)
