@@ -13,7 +13,6 @@ has too many errors, or if errors come from an outage. It raises InputError if t
 """
 
 import re
-import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -21,13 +20,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
+from promptvet.config.loading import command_for
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError, OutOfBudget, some
 from promptvet.models.retrying import DEAD_AFTER
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice, Warnings, kind_of
-from promptvet.records import Attempt, Evaluation
+from promptvet.records import Attempt, Evaluation, ExampleBlock
 from promptvet.results import OptimizeResult, Side, VetResult
 from promptvet.runs.advice import after_look, cheaper_instead
 from promptvet.runs.changes import model_cost, part_cost, remarks_on_part, shown_diff
@@ -81,6 +81,8 @@ class Selection:
     """The result's further fields, such as the `diagnosis`, or a `vet`'s `challengers`."""
     unscored: list[Case] = field(default_factory=list)
     """As in `Findings`. Like the scored train cases, no copy of one can count as unseen."""
+    example_blocks: dict[str, ExampleBlock] = field(default_factory=dict)
+    """As in `Findings`."""
 
 
 class Selector(Protocol):
@@ -165,6 +167,7 @@ def _conclude(plan: Plan, session: Session, selection: Selection) -> None:
         endpoint=endpoint,
         dropped=selection.dropped,
         unscored=selection.unscored,
+        example_blocks=selection.example_blocks,
     )
     details = dict(selection.details)
     if (unspent := details.get("unspent_calls")) and (cap := session.ledger.budget.calls):
@@ -404,5 +407,5 @@ def _with_advice_to_resume(error: EvaluationError, plan: Plan, run: Run) -> Eval
     """Adds the `--resume` command to an error. `confirm` and `calibrate` have none, and are just run again."""
     if run.kind == "confirm" or run.tunes_rubric:
         return error
-    command = shlex.join(["promptvet", run.kind, str(plan.experiment.source.path), *run.options, "--resume"])
+    command = command_for(run.kind, plan.experiment.source.path, run.options, "resume")
     return EvaluationError(Notice("stopped.resume", error=error, command=command))
