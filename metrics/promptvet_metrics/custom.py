@@ -35,7 +35,11 @@ SCORE_KEYS = ("score", "value", "passed", "pass")
 
 
 class Python(Metric, frozen=True):
-    """`python`: a user's function of the case and the transcript. `value` names it, as "file.py:function"."""
+    """`python`: what your own function of the case and the transcript returns.
+
+    Attributes:
+        value: The function, as `file.py:function`.
+    """
 
     # In Python, `value` can be the function itself. It is then kept in `_function`, and `value` has its name.
 
