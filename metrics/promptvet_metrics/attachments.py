@@ -11,16 +11,18 @@ model is never told a file's name, which may give the answer away, and which is 
 import base64
 import hashlib
 import io
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, Message, MetricError, Part, is_attachment, text_in
+from promptvet_metrics.records import Case, Message, MetricError, Part, is_attachment, normal, text_in
 
 PDF = "application/pdf"
 _INLINE_TYPES = ("image", "image_url", "input_image", "file", "input_file", "document")
@@ -70,6 +72,44 @@ def content_of(attachment: Part) -> bytes:
         if path.is_file() and hashlib.sha256(content := path.read_bytes()).hexdigest() == attachment["sha256"]:
             return content
     raise MetricError(Reason("metric_error.attachment_changed", path=str(path)))
+
+
+def found_near(attachment: Part, folder: Path) -> Part:
+    """Returns an attachment with the path that its file has now, if it has moved with the project in `folder`.
+
+    For /old/scans/7.png, it tries old/scans/7.png, scans/7.png and 7.png, from `folder` and from each folder above it.
+    """
+    names = Path(attachment["path"]).parts
+    moved = (root.joinpath(*names[start:]) for root in (folder, *folder.parents) for start in range(1, len(names)))
+    for path in chain([attachment["path"]], map(str, moved)):
+        with suppress(MetricError):
+            content_of(attachment | {"path": path})
+            return attachment | {"path": path}
+    return attachment
+
+
+def by_content_alone(value: Any) -> Any:
+    """Returns JSON values without the path of any attachment in them, so that they are equal wherever the files are."""
+    if isinstance(value, dict):
+        return value | {"path": ""} if is_attachment(value) else {k: by_content_alone(v) for k, v in value.items()}
+    return list(map(by_content_alone, value)) if isinstance(value, list | tuple) else value
+
+
+def is_same_input(first: str | list[Message], second: str | list[Message]) -> bool:
+    """Returns whether two inputs say the same and have the same files, wherever those were."""
+    return normal(by_content_alone(first)) == normal(by_content_alone(second))
+
+
+def page_count(pdf: bytes) -> int:
+    """Returns the number of a PDF's pages. Raises ValueError if it is damaged, or needs a password."""
+    from pypdf import PdfReader
+
+    # It logs each flaw that it reads past.
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)
+    try:
+        return len(PdfReader(io.BytesIO(pdf)).pages)
+    except Exception as error:  # A damaged file can make it raise almost anything.
+        raise ValueError(error) from None
 
 
 def as_part(attachment: Part, content: bytes) -> Part:

@@ -71,7 +71,7 @@ def test_a_request_to_gemini(sent):
         "topP": 0.9,
         "stopSequences": ["END"],
         "responseMimeType": "application/json",
-        "responseJsonSchema": SCHEMA | {"title": "city"},
+        "responseJsonSchema": SCHEMA,
         "responseModalities": ["TEXT"],
     }
     assert request["toolConfig"] == {"functionCallingConfig": {"mode": "ANY"}}
@@ -286,3 +286,96 @@ def test_a_stream_joins_into_its_text_and_calls(text, names):
 def test_a_stream_that_breaks_off_is_no_answer():
     with pytest.raises(ValueError, match="no end"):
         chat.join_stream('data: {"choices": [{"delta": {"content": "bill"}}]}\n\n')
+
+
+def asking(*parts):
+    return [{"role": "user", "content": [text("Read it."), *parts]}]
+
+
+def linked(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+@pytest.mark.parametrize("name", [*NATIVE[:3], "vertex_ai/gemini-3-pro"])
+@pytest.mark.parametrize("kind", ["picture", "PDF"])
+def test_a_file_at_a_url_is_left_for_the_provider_to_fetch(sent, server, name, kind):
+    url = server.url.replace("http:", "https:") + "/scan?id=1"
+    part = linked(url) if kind == "picture" else {"type": "file", "file": {"file_data": url}}
+    assert url in strings_in(sent(name, asking(part), **({"include": []} if "openai" in name else {})))
+
+
+@pytest.mark.parametrize("name", ["gemini/gemini-3-pro", BEDROCK])
+def test_a_url_that_the_provider_does_not_fetch_is_that_cases_error(sent, server, name):
+    with pytest.raises(CaseError, match="does not fetch"):
+        sent(name, asking(linked(f"{server.url}/scan.png")))
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("anthropic/claude-opus-5", {"type": "document", "source": {"type": "file", "file_id": "f1"}}),
+        ("gemini/gemini-3-pro", {"fileData": {"fileUri": "files/f1", "mimeType": "video/mp4"}}),
+        ("openai/gpt-5.5", {"type": "input_image", "file_id": "f1"}),
+    ],
+)
+def test_a_part_in_the_vendors_own_format_is_sent_as_it_is(sent, name, part):
+    request = sent(name, asking(part), **({"include": []} if "openai" in name else {}))
+    assert json.dumps(part) in json.dumps(request)
+
+
+def test_an_uploaded_file_reaches_responses(sent):
+    request = sent("openai/gpt-5.5", asking({"type": "file", "file": {"file_id": "f1"}}), include=[])
+    assert request["input"][0]["content"][1] == {"type": "input_file", "file_id": "f1"}
+
+
+def test_claude_on_bedrock_is_shown_a_pdfs_pages_and_not_only_its_text(sent):
+    assert sent(BEDROCK, asking(PDF))["messages"][0]["content"][1]["document"]["citations"] == {"enabled": True}
+    assert "citations" not in json.dumps(sent(BEDROCK, asking(PDF), tools=[TOOL], tool_choice="required"))
+
+
+def test_bedrocks_own_parameters_go_where_it_reads_them(sent):
+    own = {"guardrailConfig": {"guardrailIdentifier": "g1", "guardrailVersion": "1"}, "serviceTier": {"type": "flex"}}
+    request = sent(BEDROCK, **own, additionalModelRequestFields={"a": 1}, b=2)
+    assert request.items() >= (own | {"additionalModelRequestFields": {"a": 1, "b": 2}}).items()
+
+
+def test_an_empty_result_of_a_tool_is_no_empty_block_for_claude(sent):
+    request = sent("anthropic/claude-opus-5", [*HISTORY[:3], HISTORY[3] | {"content": ""}], tools=[TOOL])
+    assert request["messages"][2]["content"][0]["content"] == ""
+
+
+@pytest.mark.parametrize("name", ["anthropic/claude-opus-5", BEDROCK])
+@pytest.mark.parametrize(
+    "mapping", [{"type": "object"}, {"type": "object", "additionalProperties": {"type": "number"}}]
+)
+def test_a_mapping_that_a_strict_schema_would_force_to_be_empty_is_refused(sent, name, mapping):
+    schema = {"type": "object", "properties": {"prices": mapping}}
+    with pytest.raises(EvaluationError, match="leave it empty"):
+        sent(name, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+
+
+@pytest.mark.parametrize("name", ["gemini/gemini-3-pro", "vertex_ai/gemini-3-pro", "openai/gpt-5.5"])
+def test_a_schema_is_sent_as_it_is_written(sent, name):
+    schema = {"title": "Bill", "type": "object", "properties": {"due": {"type": "string", "format": "date"}}}
+    params = {
+        "tools": [{"type": "function", "function": {"name": "look", "parameters": schema}}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "bill", "schema": schema}},
+    }
+    request = sent(name, **params, **({"include": []} if "openai" in name else {}))
+    assert json.dumps(request).count(json.dumps(schema)) == 2
+
+
+def test_gemini_takes_its_own_mode_of_tool_choice_and_store(sent):
+    request = sent("gemini/gemini-3-pro", tools=[TOOL], tool_choice="ANY", store=False)
+    assert (request["toolConfig"], request["store"]) == ({"functionCallingConfig": {"mode": "ANY"}}, False)
+    assert "tool_choice" not in request
+
+
+@pytest.mark.parametrize(("effort", "is_sent"), [("none", True), ("high", False)])
+def test_the_effort_in_responses_own_parameter_decides_on_the_temperature(sent, effort, is_sent):
+    assert ("temperature" in sent("openai/gpt-5.6", reasoning={"effort": effort}, temperature=0.2)) == is_sent
+
+
+def test_a_mistyped_effort_is_named(sent):
+    with pytest.raises(EvaluationError, match="reasoning_effort: hihg"):
+        sent("anthropic/claude-opus-5", reasoning_effort="hihg")

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 import tenacity
 
+from models.wires import by_name
 from promptvet.config.settings import Model, Settings
 from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, Transient
 from promptvet.evaluation.evaluator import Pool
 from promptvet.models import retrying, routing
 from promptvet.models.gateway import Gateway
-from promptvet.models.prices import repriced
-from promptvet.models.reply_limits import max_input_tokens
+from promptvet.models.prices import cap_obstacle, repriced
+from promptvet.models.token_bounds import max_input_tokens, output_limit
 from promptvet.notices import Notice, to_data
 from promptvet.runs.ledger import Ledger
 from promptvet_metrics import Transcript
@@ -120,7 +121,7 @@ def as_the_provider_would(name, sent, thinking, answer):
     elif "xai" in name:
         thinking = min(thinking, 30_000)
     else:
-        answer_limit, total_limit = 10**6, routing.output_limit(Model(name=name), sent)
+        answer_limit, total_limit = 10**6, output_limit(Model(name=name), sent)
     thinking = min(thinking, total_limit)
     written = min(answer, answer_limit, total_limit - thinking)
     counts = {"input_tokens": 5, "output_tokens": thinking + written, "reasoning_tokens": thinking}
@@ -337,3 +338,38 @@ def test_random_replies_thinking_and_failures_never_pass_the_cap(gateway_to, see
             pool.map(ask, range(100_000))
     assert sum(bills) <= run.ledger.paid.usd + 1e-9 <= cap + 2e-9
     assert bills or cap < 0.35
+
+
+@pytest.mark.parametrize(
+    "params", [{"candidate_count": 4}, {"generationConfig": {"candidateCount": 2}}, {"best_of": 3}]
+)
+def test_several_replies_to_one_request_cannot_be_capped(params):
+    model = Model(name="gemini/m", price=PRICE)
+    assert cap_obstacle(model, params).kind == "budget.unbounded"
+    assert cap_obstacle(model, {"candidate_count": 1}) is None
+
+
+@pytest.mark.parametrize("params", [{}, {"reasoning_effort": "none"}])
+def test_thinking_is_bounded_at_a_provider_that_only_the_address_in_a_variable_names(gateway_to, monkeypatch, params):
+    monkeypatch.setenv("OPENAI_API_BASE", "http://localhost/dashscope/v1")
+    run = gateway_to(thinks_for(9), {"name": "openai/qwen3.5-27b", "price": PRICE}, usd=5)
+    run.ask(max_tokens=100, **params)
+    assert run.sent == [{"max_tokens": 100, "thinking_budget": 8192, **params}]
+
+
+def test_another_makers_model_behind_openais_variable_gets_a_limit_that_it_reads(project, server, monkeypatch):
+    model = by_name("openai/deepseek-chat", server, monkeypatch) | {"price": PRICE}
+    project.write("train.jsonl", tickets([0]))
+    project.configure(models={"main": model}, budget={"usd": 5})
+    project.eval()
+    assert server.requests[0]["max_tokens"] == 8192
+
+
+def test_a_reply_that_is_billed_and_cannot_be_read_counts_against_the_cap(project, server, monkeypatch):
+    monkeypatch.setattr(retrying, "BACKOFF", tenacity.wait_none())
+    server.script = lambda request: Raw(body={"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 1000}})
+    project.configure(
+        models={"main": project.model("main", price=PRICE)}, params={"max_tokens": 1000}, budget={"usd": 0.5}
+    )
+    project.eval()
+    assert 0 < len(server.requests) * 0.01 <= 0.5

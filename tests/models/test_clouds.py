@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from models.wires import ROUTES, answer_on_any_api, by_name, complete
 from promptvet.config.settings import Model
 from promptvet.errors import EvaluationError
-from promptvet.models.routing import obstacles
+from promptvet.models.obstacles import obstacles
 from support import Raw
 
 BEDROCK = ROUTES["bedrock"].name

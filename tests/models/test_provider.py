@@ -7,8 +7,10 @@ import pytest
 from models.wires import HELLO, USE_RESPONSES, answer_on_any_api, by_address, by_name, complete
 from promptvet.config.settings import Model, RunSettings
 from promptvet.errors import CaseError
+from promptvet.models.obstacles import key_obstacle, obstacles
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, find_provider
-from promptvet.models.routing import Connections, compatible_server, key_obstacle, model_id, obstacles, output_limit
+from promptvet.models.routing import Connections, compatible_server, model_id
+from promptvet.models.token_bounds import output_limit
 from support import Raw, calling, completion, tool_call
 
 CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "bedrock", "gemini", "vertex", "vertex_ai"})

@@ -118,8 +118,9 @@ def reading(response: Response, hide: Callable[[str], str]) -> Iterator[None]:
 
 
 def malformed(response: Response, hide: Callable[[str], str]) -> Transient:
-    """Returns the error for a body of the wrong shape."""
-    return Transient(Notice("error.malformed", body=repr(hide(response.text)[: SHOWN_CHARS // 2])))
+    """Returns the error for a body of the wrong shape. One that counts tokens was billed, so it is paid for."""
+    message = Notice("error.malformed", body=repr(hide(response.text)[: SHOWN_CHARS // 2]))
+    return Transient(message, tokens=(None, None) if '"usage' in response.text else None)
 
 
 def implied_status(error: Any) -> int:

@@ -24,12 +24,12 @@ from weakref import WeakValueDictionary
 
 from promptvet.config.loading import Source
 from promptvet.errors import CaseError, EvaluationError, TimedOut, Transient
-from promptvet.models import reply_limits
+from promptvet.models import token_bounds
 from promptvet.models.backend import Backend, Embedder, Json, cosine_similarities, without_thinking
 from promptvet.models.context_window import was_cut
 from promptvet.models.prices import LOST, Accounts, Pricing, Receipt, priced, pricing_of
 from promptvet.models.prompt_cache import FirstWrites, with_cache_marks
-from promptvet.models.reply_limits import CutShort, ReplyLimit, StartingLimit
+from promptvet.models.reply_limits import FIRST_TOKENS, CutShort, ReplyLimit, StartingLimit
 from promptvet.models.retrying import Pace, Retrier, UselessReplies
 from promptvet.models.routing import Connections, endpoint_identity, is_local
 from promptvet.models.secrets import Secrets
@@ -288,13 +288,13 @@ class Gateway:
         pricing = pricing_of(model, params, messages)
         if not pricing:
             return 0, None
-        input_tokens = reply_limits.max_input_tokens(messages, params, model.name)
+        input_tokens = token_bounds.max_input_tokens(messages, params, model.name)
 
         def cost(sent: Json) -> float:
-            return pricing.most(input_tokens, reply_limits.max_output_tokens(model, sent, reply_limits.FIRST_TOKENS))
+            return pricing.most(input_tokens, token_bounds.max_output_tokens(model, sent, FIRST_TOKENS))
 
         budget_usd = self._settings.budget.usd
-        if not budget_usd or not reply_limits.needs_a_limit(model, pricing, params):
+        if not budget_usd or not token_bounds.needs_a_limit(model, pricing, params):
             return cost(params), None
         start = self._starting_limits.setdefault((alias, role), StartingLimit(pricing, budget_usd))
         limit = ReplyLimit(model, params, start, cost, self._warn)

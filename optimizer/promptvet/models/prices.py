@@ -39,6 +39,8 @@ _UNBOUNDED_PARAMS = (
     *("web_search_options", "enable_search", "search_parameters", "plugins", "mcp_servers", "container"),
     *("fallbacks", "models"),
 )
+# The parameters that ask for several replies, each of which is billed up to the limit.
+_REPLY_COUNTS = ("best_of", "candidateCount", "candidate_count")
 _SEARCHING_MODELS = re.compile(r":online$|-search-(preview|api)|deep-research|groq/compound|perplexity/sonar")
 
 
@@ -185,6 +187,9 @@ def cap_obstacle(model: Model, params: Mapping[str, Any]) -> Notice | None:
     tools = params.get("tools") or ()
     has_server_tools = any(not isinstance(tool, dict) or not {"function", "input_schema"} & set(tool) for tool in tools)
     unbounded = ["tools"] if has_server_tools else [name for name in _UNBOUNDED_PARAMS if params.get(name)]
+    gemini_config = params.get("generationConfig") or params.get("generation_config")
+    nested = {**params, **(gemini_config if isinstance(gemini_config, dict) else {})}
+    unbounded += [name for name in _REPLY_COUNTS if nested.get(name) not in (None, 1)]
     if unbounded or _SEARCHING_MODELS.search(model.name):
         return Notice("budget.unbounded", cause=[*unbounded, model.name][0])
     if pricing_of(model, params):

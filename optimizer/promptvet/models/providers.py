@@ -18,7 +18,7 @@ from promptvet.models.backend import LIMIT_PARAMS, STREAMED, Json, without_nulls
 
 CHAT_PATH = "/chat/completions"
 SAMPLING_PARAMS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # Chat Completions has none of these, so a request with one goes to the Responses API.
 _RESPONSES_PARAMS = ("reasoning", "text", "max_output_tokens", "include")
 
@@ -75,8 +75,8 @@ class Provider:
         """Moves `reasoning_effort` to the nearest level that the model has, and drops the sampling that it refuses."""
         effort, always = params.get("reasoning_effort"), profile.get("thinking_always_enabled")
         known = profile.get("openai_reasoning_efforts") or profile.get("grok_reasoning_efforts") or ()
-        if levels := [level for level in _EFFORTS if level in known] if effort in _EFFORTS else []:
-            effort = next((level for level in levels if _EFFORTS.index(level) >= _EFFORTS.index(effort)), levels[-1])
+        if levels := [level for level in EFFORTS if level in known] if effort in EFFORTS else []:
+            effort = next((level for level in levels if EFFORTS.index(level) >= EFFORTS.index(effort)), levels[-1])
         elif effort == "none" and always:
             effort = "low" if any(value for name, value in profile.items() if name.endswith("_effort")) else None
         thinks = always or (effort != "none" if effort else profile.get("thinking_enabled_by_default"))

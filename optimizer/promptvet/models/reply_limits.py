@@ -1,4 +1,4 @@
-"""Bounds the tokens of a request and its reply, so that `budget.usd` can be enforced.
+"""Adds a limit to a reply's tokens, so that `budget.usd` can be enforced.
 
 The gateway reserves each request's worst-case cost before sending it, and without a token limit that cost is unbounded.
 So promptvet adds a limit that leaves room to think. A reply that ends before the limit is unaffected by it. A reply
@@ -10,38 +10,24 @@ budget has no room for more. If the server refuses a limit as too high, the limi
 For Qwen and Doubao, `max_tokens` is for the answer alone. Their thinking gets a limit of its own, in the same way.
 """
 
-import base64
-import io
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
-from typing import Literal
 
 from promptvet.config.settings import Model
 from promptvet.errors import CaseError, EvaluationError, Transient
-from promptvet.models.apis.chat import parts_of
 from promptvet.models.backend import LIMIT_PARAMS, Json, max_tokens
 from promptvet.models.prices import Pricing
-from promptvet.models.routing import model_id, output_limit, provider_of
+from promptvet.models.token_bounds import MIN_TOKENS, output_limit, thinking_param
 from promptvet.notices import Notice, Warn
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import Message, as_text
 
-# The lowest limit, the usual first limit and the highest limit that promptvet chooses.
-MIN_TOKENS = 1024
+# The usual first limit and the highest limit that promptvet chooses.
 FIRST_TOKENS = 8192
 MAX_TOKENS = 32_000
 GROWTH_FACTOR = 4
 # The first limit costs at most this share of the budget, so that several calls fit in it at once.
 FIRST_SHARE_OF_BUDGET = 1 / 8
-# Providers add instructions of their own to a request with tools.
-TOOLS_PREAMBLE_TOKENS = 700
-# The most tokens that a picture is billed as. GPT-4o mini counts many more, each of them cheaper.
-PICTURE_TOKENS = 16_384
-MINI_PICTURE_TOKENS = 50_000
-# Thinking that no parameter can bound is assumed to stop here.
-UNBOUNDED_THINKING_TOKENS = 32_768
 # Servers count a little differently from their limits.
 SLACK_TOKENS = 16
 
@@ -50,14 +36,6 @@ _LIMIT_TOO_HIGH = re.compile(
     r"max_?(completion|output|new)?_?tokens|thinking_budget|context.(length|window|size)|too large", re.I
 )
 _WANTS_NEW_NAME = re.compile(r"use \W?max_completion_tokens", re.I)
-# These match a model's name and address. Only DashScope serves Qwen's commercial models, and only Volcengine Doubao.
-_DASHSCOPE = re.compile(r"dashscope|aliyuncs\.com|qwen[\d.]*-(max|plus|flash|turbo)")
-_VOLCENGINE = re.compile(r"volcengine/|volces\.com|bytepluses\.com|doubao")
-# These match its id. Any other model at those two providers may think without being asked.
-_THINKS_IF_ASKED = re.compile(
-    r"^qwen(-|2|3-(max|coder|vl|omni))(?!.*thinking)|instruct|doubao-(1.5-)?(pro|lite|vision)"
-)
-_HAS_NO_THINKING_BUDGET = re.compile(r"qwq|qvq|deepseek|minimax")
 
 
 class CutShort(Transient):
@@ -92,7 +70,7 @@ class ReplyLimit:
         self._model = model
         self._own_limit = max_tokens(params)
         self._params = {name: value for name, value in params.items() if self._own_limit or name not in _LIMIT_NAMES}
-        self._thinking_param = _thinking_param(model, params)
+        self._thinking_param = thinking_param(model, params)
         self._start = start
         self._cost = cost
         self._warn = warn
@@ -199,81 +177,3 @@ class ReplyLimit:
         """Returns whether this limit would differ from the present one, and no parameter of the user's overrides it."""
         current = output_limit(self._model, self._params_with(self._tokens))
         return current != output_limit(self._model, self._params_with(tokens))
-
-
-def needs_a_limit(model: Model, pricing: Pricing, params: Json) -> bool:
-    """Returns whether `budget.usd` can only be enforced by adding a token limit to these parameters.
-
-    Many servers ignore `max_completion_tokens`, so one that is not known to read it gets `max_tokens` too.
-    """
-    if model.command or pricing.is_free:
-        return False
-    provider = provider_of(model)
-    is_read = not provider or provider.limit_param or _VOLCENGINE.search(_origin(model))
-    has_limit = max_tokens(params) if is_read else max_tokens({"max_tokens": params.get("max_tokens")})
-    return not has_limit or _thinking_param(model, params) is not None
-
-
-def max_input_tokens(messages: list[Message], params: Json, model_name: str = "") -> int:
-    """Returns an upper bound on a request's input tokens. No tokenizer makes more tokens than there are bytes."""
-    tokens = len(as_text([messages, params]).encode())
-    for part in (part for message in messages for part in parts_of(message)):
-        match part:
-            case {"image_url": {"url": str(url)}} | {"file": {"file_data": str(url)}}:
-                each_picture = MINI_PICTURE_TOKENS if "gpt-4o-mini" in model_name else PICTURE_TOKENS
-                tokens += _pages(url) * each_picture - len(url)
-    return tokens + TOOLS_PREAMBLE_TOKENS if params.get("tools") else tokens
-
-
-def max_output_tokens(model: Model, params: Json, unlimited: int) -> int:
-    """Returns the most output tokens that a request can be billed. `unlimited` is assumed if it has no limit."""
-    if model.command:
-        return MIN_TOKENS
-    limit = output_limit(model, params) or unlimited
-    return limit + UNBOUNDED_THINKING_TOKENS if _thinks_beyond_the_limit(model, params) else limit
-
-
-def _thinks_beyond_the_limit(model: Model, params: Json) -> bool:
-    """Returns whether thinking comes on top of the limit, which at xAI, DashScope and Volcengine is for the answer."""
-    origin, name = _origin(model), model_id(model).lower()
-    is_off = params.get("reasoning_effort") == "none"
-    if origin.startswith("xai/") or "api.x.ai" in origin:
-        return "non-reasoning" not in name and not (is_off and name.startswith("grok-4.3"))
-    thinks = not _THINKS_IF_ASKED.search(name)
-    if _DASHSCOPE.search(origin):
-        can_stop = not model.base_url and not re.search(r"thinking|qwq|qvq|-r1", name)
-        thinks = params.get("enable_thinking", thinks and not (is_off and can_stop))
-        return bool(thinks) and not (params.get("thinking_budget") and not _HAS_NO_THINKING_BUDGET.search(name))
-    if _VOLCENGINE.search(origin):
-        is_off = (is_off and not model.base_url) or params.get("thinking") == {"type": "disabled"}
-        return thinks and not is_off and not params.get("max_completion_tokens")
-    return False
-
-
-def _thinking_param(model: Model, params: Json) -> Literal["thinking_budget", "max_completion_tokens"] | None:
-    """Returns the parameter that can bound the thinking, if these parameters do not."""
-    if not _thinks_beyond_the_limit(model, params):
-        return None
-    if _DASHSCOPE.search(_origin(model)):
-        return None if _HAS_NO_THINKING_BUDGET.search(model_id(model).lower()) else "thinking_budget"
-    return "max_completion_tokens" if _VOLCENGINE.search(_origin(model)) else None
-
-
-def _origin(model: Model) -> str:
-    # OpenRouter's `max_tokens` covers the thinking of every model.
-    origin = f"{model.name} {model.base_url or ''}".lower()
-    return "" if "openrouter" in origin else origin
-
-
-@lru_cache(maxsize=16)
-def _pages(url: str) -> int:
-    """Returns the pages of a PDF in a `data:` URL, each of which is billed as a picture and its text. Otherwise 1."""
-    if not url.startswith("data:application/pdf"):
-        return 1
-    from pypdf import PdfReader
-    from pypdf.errors import PyPdfError
-
-    try:
-        return len(PdfReader(io.BytesIO(base64.b64decode(url.partition(",")[2]))).pages)
-    except (PyPdfError, ValueError) as error:
-        raise CaseError(Notice("error.not_chat_format", cause=repr(error))) from None

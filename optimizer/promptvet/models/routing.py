@@ -1,4 +1,4 @@
-"""Picks the back end for a model's settings, and checks those settings before a run.
+"""Picks the back end for a model's settings, with its address, its id and its key.
 
 A back end is the object that sends a model its requests. The gateway opens back ends through `Connections`:
 
@@ -8,24 +8,20 @@ A back end is the object that sends a model its requests. The gateway opens back
     name: openai/gpt-4o                       ->  a provider that serves OpenAI's chat API (`Server`)
     name: anthropic/claude-opus-5             ->  a provider with an API of its own (`NativeModel`)
 
-The second half of the file finds obstacles: mistakes that would make the first call fail, such as a missing API key.
-Each obstacle is a message that includes its fix. Finding them sends no request.
+`obstacles` checks those settings before a run.
 """
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from promptvet.config.settings import Model, RunSettings
-from promptvet.errors import CaseError, EvaluationError, suggest
+from promptvet.errors import EvaluationError, suggest
 from promptvet.models import providers
-from promptvet.models.backend import Backend, Embedder, Json, max_tokens, without_nulls
+from promptvet.models.backend import Backend, Embedder
 from promptvet.models.command import CommandModel, program_hashes
 from promptvet.models.providers import Endpoint, Provider
 from promptvet.models.server import Server
@@ -37,16 +33,6 @@ if TYPE_CHECKING:
 # A reasoning model can think for minutes, and a reply that is given up on is still billed.
 DEFAULT_TIMEOUT_SECONDS = 600
 LOCAL_PREFIX = "local/"
-LOCAL_PARAMS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "max_tokens",
-    "max_completion_tokens",
-    "stop",
-    "seed",
-    "chat_template_kwargs",
-)
 # With a `base_url`, these prefixes only name the kind of server, and are removed from the model's id. Any other prefix
 # is part of the id, as in "deepseek/deepseek-chat" at a gateway, unless the address is that provider's own.
 SERVER_PREFIXES = (
@@ -66,13 +52,8 @@ SERVER_PREFIXES = (
 )
 
 _OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
-# The parameters that some model lacks. Each is warned of if it is not sent.
-_OPTIONAL_PARAMS = (
-    *(*providers.SAMPLING_PARAMS, "top_k", "seed", "stop", "logprobs", "top_logprobs"),
-    *("reasoning_effort", "verbosity", "store", "prompt_cache_key", "user"),
-)
-_HELLO = [{"role": "user", "content": "Hello"}]
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_OTHER_MAKERS = re.compile(r"qwen|qwq|deepseek|doubao|glm|kimi|minimax|llama|mistral|gemma", re.IGNORECASE)
+HEADER_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 class Connections:
@@ -97,7 +78,7 @@ class Connections:
             from promptvet.models.local import local_model
 
             return local_model(model_id(model))
-        backend = _open(self._endpoint(model))
+        backend = open_backend(self._endpoint(model))
         self._opened.append(backend)
         return backend
 
@@ -120,14 +101,15 @@ class Connections:
     def _endpoint(self, model: Model) -> Endpoint:
         endpoint = endpoint_of(model)
         if not endpoint:
-            raise EvaluationError(_address_obstacle(model))
+            raise EvaluationError(address_obstacle(model))
         timeout_seconds = model.timeout_s or self._timeout_seconds
         return replace(
-            endpoint, key=_key(_key_variables(model)), timeout_seconds=timeout_seconds, headers=_headers(model)
+            endpoint, key=key_in(key_variables(model)), timeout_seconds=timeout_seconds, headers=_headers(model)
         )
 
 
-def _open(endpoint: Endpoint, signs_in: bool = True) -> "Server | NativeModel":
+def open_backend(endpoint: Endpoint, signs_in: bool = True) -> "Server | NativeModel":
+    """Returns the back end for an endpoint's API. Without `signs_in`, it can only build requests."""
     if endpoint.provider.api == "chat":
         return Server(endpoint)
     from promptvet.models.apis.native import NativeModel
@@ -152,9 +134,12 @@ def provider_of(model: Model) -> Provider | None:
         return None
     if model.base_url:
         return compatible_server(model.base_url)
-    provider = providers.find_provider(_prefix(model))
-    if provider and _prefix(model) == "azure":
+    provider = providers.find_provider(prefix_of(model))
+    if provider and prefix_of(model) == "azure":
         return replace(provider, url=providers.azure_url(provider.url, model_id(model)))
+    if provider and prefix_of(model) == "openai" and _OTHER_MAKERS.search(model_id(model)):
+        # OPENAI_API_BASE leads to some other server, which may ignore OpenAI's name for the limit.
+        return replace(provider, limit_param=None)
     return provider
 
 
@@ -172,7 +157,7 @@ def redirected_url(model: Model) -> str | None:
     provider = provider_of(model)
     if not provider or model.base_url:
         return None
-    usual = providers.PROVIDERS[providers.OTHER_SPELLINGS.get(_prefix(model), _prefix(model))]
+    usual = providers.PROVIDERS[providers.OTHER_SPELLINGS.get(prefix_of(model), prefix_of(model))]
     return None if provider.url == usual.url else provider.url
 
 
@@ -208,132 +193,9 @@ def _is_own_host(prefix: str, url: str) -> bool:
     )
 
 
-def output_limit(model: Model, params: Json) -> int | None:
-    """Returns the most output tokens that a request allows. None if it sets no limit."""
-    endpoint = endpoint_of(model)
-    if endpoint and endpoint.provider.api != "chat":
-        from promptvet.models.apis import conversion
-
-        return conversion.output_limit(endpoint, params)
-    # Qwen's thinking has a budget beside the answer's.
-    limit, thinking = max_tokens(params), params.get("thinking_budget")
-    return limit + thinking if limit and isinstance(thinking, int) and thinking > 0 else limit
-
-
-def ignores(model: Model, choices: Sequence[Json]) -> bool:
-    """Returns whether the model is sent the same request with each of these sets of parameters."""
-    endpoint = endpoint_of(model)
-    if not endpoint:
-        return False
-    try:
-        first, *others = _requests(endpoint, choices)
-    except (CaseError, EvaluationError):
-        return False
-    return all(request == first for request in others)
-
-
-def obstacles(model: Model, params: Json, warn: Warn) -> Iterator[str]:
-    """Yields whatever would stop the first call to a chat model, each with its fix.
-
-    A parameter that would only be dropped or changed is no obstacle, and goes to `warn`.
-    """
-    if is_local(model):
-        yield from _local_obstacles(params)
-        return
-    if obstacle := _address_obstacle(model):
-        yield obstacle
-        return
-    endpoint = endpoint_of(model)
-    assert endpoint
-    variables = _key_variables(model)
-    has_sign_in = endpoint.provider.is_cloud and not model.api_key_env and not _key(variables)
-    if not has_sign_in and (obstacle := key_obstacle(variables)):
-        yield obstacle
-    for header in model.headers.values():
-        for variable in _VARIABLE.findall(header):
-            if obstacle := key_obstacle([variable]):
-                yield obstacle
-    if endpoint.provider.api == "bedrock" and not find_spec("boto3"):
-        yield Notice("model.needs_extra", extra="bedrock")
-    elif not model.base_url or endpoint.provider.is_openai:
-        yield from _param_obstacles(endpoint, params, warn)
-
-
-def embedder_obstacles(model: Model, warn: Warn) -> Iterator[str]:
-    """Yields whatever would stop the first call to an embedding model, each with its fix."""
-    provider = provider_of(model)
-    if model.command:
-        yield Notice("model.command_embeds")
-    elif is_local(model):
-        if not find_spec("sentence_transformers"):
-            yield Notice("model.needs_extra", extra="local")
-        if model.params:
-            yield Notice("model.embedder_params")
-    elif provider and provider.api != "chat":
-        yield Notice("model.no_embeddings", prefix=_prefix(model))
-    else:
-        yield from obstacles(model, {}, warn)
-
-
-def key_obstacle(variables: list[str]) -> str | None:
-    """Returns a message if none of these environment variables is set, or if the key has an impossible character."""
-    key = _key(variables)
-    if variables and not key:
-        return Notice("model.no_key", variable=variables[0])
-    if key and not (key.isascii() and key.isprintable()):
-        name = next(name for name in variables if _key([name]))
-        return Notice("model.damaged_key", variable=name)
-    return None
-
-
-def _local_obstacles(params: Json) -> Iterator[str]:
-    if not (find_spec("torch") and find_spec("transformers")):
-        yield Notice("model.needs_extra", extra="local")
-    for name in params:
-        if name == "tools":
-            yield Notice("model.local_tools")
-        elif name not in LOCAL_PARAMS:
-            yield Notice("model.local_parameter", name=name, names=", ".join(LOCAL_PARAMS))
-
-
-def _param_obstacles(endpoint: Endpoint, params: Json, warn: Warn) -> Iterator[str]:
-    """Yields what is wrong with the parameters, and warns of those that the model is not sent as they are."""
-    # These are arguments of OpenAI's SDK, which a provider would ignore in a request.
-    if "extra_body" in params:
-        yield Notice("model.extra_body")
-    if "extra_headers" in params:
-        yield Notice("model.extra_headers")
-    params = without_nulls(params)
-    # A parameter that makes no difference to the request is not sent as it is.
-    changes: list[tuple[str, Any]] = [(name, None) for name in _OPTIONAL_PARAMS if params.get(name, "none") != "none"]
-    if params.get("reasoning_effort") == "none":
-        changes += [("reasoning_effort", "minimal"), ("reasoning_effort", "low")]
-    if isinstance(params.get("temperature"), (int, float)) and params["temperature"] > 1:
-        changes += [("temperature", 1)]
-    try:
-        sent, *others = _requests(endpoint, [params, *(params | {name: value} for name, value in changes)])
-    except (CaseError, EvaluationError) as error:
-        yield Notice("model.parameter_form") if isinstance(error, CaseError) else str(error)
-        return
-    same = [change for change, other in zip(changes, others, strict=True) if other == sent]
-    for name, value in dict(reversed(same)).items():
-        if value is None:
-            warn(Notice("warning.unknown_parameter", model=endpoint.model_id, name=name))
-        else:
-            warn(Notice("warning.nearest_value", model=endpoint.model_id, name=name, value=str(params[name])))
-
-
-def _requests(endpoint: Endpoint, choices: Sequence[Json]) -> list[Json]:
-    """Builds a request with each set of parameters, and sends none."""
-    if endpoint.provider.needs_responses(choices[0]):
-        endpoint = endpoint.for_responses()
-    with closing(_open(endpoint, signs_in=False)) as backend:
-        return [backend.request(_HELLO, without_nulls(params)) for params in choices]
-
-
-def _address_obstacle(model: Model) -> str | None:
+def address_obstacle(model: Model) -> str | None:
     """Returns why the model's name and the environment give no usable URL, or None if they give one."""
-    prefix = _prefix(model)
+    prefix = prefix_of(model)
     provider = provider_of(model)
     if not provider:
         suggestion = suggest(prefix, providers.PROVIDERS, "providers")
@@ -356,11 +218,12 @@ def _is_url(text: str) -> bool:
         return False
 
 
-def _prefix(model: Model) -> str:
+def prefix_of(model: Model) -> str:
+    """Returns the start of the model's name: "openai" for "openai/gpt-4o"."""
     return model.name.partition("/")[0]
 
 
-def _key_variables(model: Model) -> list[str]:
+def key_variables(model: Model) -> list[str]:
     """Returns the environment variables that may hold the model's API key, in order of preference."""
     if model.api_key_env:
         return [model.api_key_env]
@@ -369,7 +232,7 @@ def _key_variables(model: Model) -> list[str]:
     return list(provider.key_variables) if provider else []
 
 
-def _key(variables: list[str]) -> str | None:
+def key_in(variables: list[str]) -> str | None:
     """Returns the value of the first of these environment variables that is not blank, or None."""
     for name in variables:
         if key := os.environ.get(name, "").strip():
@@ -379,4 +242,7 @@ def _key(variables: list[str]) -> str | None:
 
 def _headers(model: Model) -> dict[str, str]:
     """Returns the model's headers, with each `${VARIABLE}` filled in from the environment."""
-    return {name: _VARIABLE.sub(lambda match: _key([match[1]]) or "", value) for name, value in model.headers.items()}
+    return {
+        name: HEADER_VARIABLE.sub(lambda match: key_in([match[1]]) or "", value)
+        for name, value in model.headers.items()
+    }

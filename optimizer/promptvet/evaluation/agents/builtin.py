@@ -42,7 +42,7 @@ from promptvet.evaluation.agents.protocol import (
 from promptvet.evaluation.agents.python import agent_file
 from promptvet.models.backend import PROVIDER_DATA
 from promptvet.models.gateway import Gateway
-from promptvet.models.routing import key_obstacle
+from promptvet.models.obstacles import key_obstacle
 from promptvet_metrics import Case, Judges, Question, Transcript, build_metric, conversations
 from promptvet_metrics.attachments import media_in, with_files, with_paths
 from promptvet_metrics.custom import load_function, locate

@@ -44,8 +44,8 @@ from promptvet.models.backend import max_tokens
 from promptvet.models.gateway import Gateway, ModelCall, Send
 from promptvet.models.http import Http
 from promptvet.models.prices import pricing_of
-from promptvet.models.reply_limits import MIN_TOKENS, max_input_tokens
 from promptvet.models.routing import redirected_url
+from promptvet.models.token_bounds import MIN_TOKENS, max_input_tokens
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.records import as_text, digest, fields_in

@@ -4,12 +4,10 @@ The library then spells the request for each provider, and leaves out what a mod
 neither OpenAI's nor the library's is the vendor's own, and is added to the request's body as it is.
 """
 
-import base64
 import re
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pydantic import TypeAdapter
 from pydantic_ai import messages as ai
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
@@ -18,7 +16,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from promptvet.errors import EvaluationError
-from promptvet.models.apis import chat
+from promptvet.models.apis import chat, history
 from promptvet.models.backend import (
     LIMIT_PARAMS,
     ApiToolCall,
@@ -29,11 +27,11 @@ from promptvet.models.backend import (
     merged,
     without_nulls,
 )
-from promptvet.models.providers import Endpoint
+from promptvet.models.providers import EFFORTS, Endpoint
 from promptvet.notices import Notice
-from promptvet_metrics.records import Message, from_json, wrap_in_list
+from promptvet_metrics.attachments import media_in
+from promptvet_metrics.records import Message, wrap_in_list
 
-NAME = "pydantic-ai"
 # Claude requires a limit. Every model since Claude 3.7 can write this many tokens, and the earlier ones 4,096.
 CLAUDE_LIMIT = 32_000
 EARLY_CLAUDE_LIMIT = 4096
@@ -48,10 +46,24 @@ _CONVERTED_PARAMS = (
     *(*LIMIT_PARAMS, "max_output_tokens", "stop", "reasoning_effort", "response_format", "tools", "tool_choice"),
     *("user", "verbosity", "logprobs", "top_logprobs", "stream", "stream_options"),
 )
-_OPENAI_ONLY_PARAMS = ("store", "prompt_cache_key")
 # Gemini takes these at the top of the body, and any other parameter inside generationConfig.
-_GEMINI_TOP_LEVEL = ("generationConfig", "safetySettings", "toolConfig", "cachedContent", "labels", "serviceTier")
-_RESPONSE = TypeAdapter(ai.ModelResponse)
+_GEMINI_TOP_LEVEL = (
+    "generationConfig",
+    "safetySettings",
+    "toolConfig",
+    "cachedContent",
+    "labels",
+    "serviceTier",
+    "store",
+)
+# Bedrock takes these at the top of the body, from the library's settings with these names.
+_BEDROCK_TOP_LEVEL = {
+    "guardrailConfig": "bedrock_guardrail_config",
+    "performanceConfig": "bedrock_performance_configuration",
+    "requestMetadata": "bedrock_request_metadata",
+    "serviceTier": "bedrock_service_tier",
+    "service_tier": "service_tier",
+}
 
 
 @dataclass(frozen=True)
@@ -71,7 +83,8 @@ def to_request(endpoint: Endpoint, messages: list[Message], params: Json) -> Req
     vendor_fields = _vendor_fields(endpoint, params)
     if endpoint.provider.api == "bedrock":
         # A signed body cannot be added to afterwards.
-        settings["bedrock_additional_model_requests_fields"], vendor_fields = vendor_fields, {}
+        settings |= _bedrock_settings(endpoint, messages, params, vendor_fields)
+        vendor_fields = {}
     tools = [_tool(tool["function"]) for tool in params.get("tools", []) if "function" in tool]
     parameters = ModelRequestParameters(function_tools=tools, **_output(endpoint, params.get("response_format")))
     if endpoint.provider.api != "responses":
@@ -83,7 +96,7 @@ def to_request(endpoint: Endpoint, messages: list[Message], params: Json) -> Req
         parameters.instruction_parts = _instructions(system)
         if marks := [part["cache_control"] for part in system if "cache_control" in part]:
             settings["cache"] = {"messages": False, "retention": marks[-1].get("ttl", "5m")}
-    return Request(_history(messages), cast(ModelSettings, settings), parameters, vendor_fields)
+    return Request(history.to_history(endpoint, messages), cast(ModelSettings, settings), parameters, vendor_fields)
 
 
 def output_limit(endpoint: Endpoint, params: Json) -> int | None:
@@ -116,13 +129,12 @@ def to_reply(response: ai.ModelResponse) -> Reply:
     # "Commentary" is what OpenAI's models say on the way to their answer. It is used only if there is nothing else.
     answers = [part for part in texts if (part.provider_details or {}).get("phase") != "commentary"] or texts
     blocked = details.get("block_reason")
-    kept = {"parts", "model_name", "provider_name", "canonical_system"}
     return Reply(
         text="".join(part.content for part in answers),
         calls=[
             ApiToolCall(id=call.tool_call_id, name=call.tool_name, arguments=call.args) for call in response.tool_calls
         ],
-        provider_data=_RESPONSE.dump_python(response, mode="json", include=kept) if response.tool_calls else None,
+        provider_data=history.to_provider_data(response),
         finish=details.get("finish_reason") or response.finish_reason,
         refusal=details.get("refusal") or (blocked and f"the prompt was blocked ({blocked})"),
         # The library gives zeros for a reply that has no counts.
@@ -143,6 +155,11 @@ def _settings(endpoint: Endpoint, params: Json) -> Json:
     if endpoint.is_claude and isinstance(settings["temperature"], (int, float)):
         settings["temperature"] = min(settings["temperature"], CLAUDE_MAX_TEMPERATURE)
     effort = params.get("reasoning_effort")
+    if endpoint.provider.api == "responses":
+        # The effort decides whether the model takes `temperature`.
+        effort = params.get("reasoning", {}).get("effort", effort)
+    if effort and effort not in EFFORTS:
+        raise EvaluationError(Notice("error.parameters", cause=f"reasoning_effort: {effort}"))
     if "thinking" in params or "thinkingConfig" in _vendor_fields(endpoint, params).get("generationConfig", {}):
         # The vendor's own setting takes precedence.
         settings["anthropic_thinking"] = params.get("thinking")
@@ -167,20 +184,33 @@ def _settings(endpoint: Endpoint, params: Json) -> Json:
     return without_nulls(settings)
 
 
+def _bedrock_settings(endpoint: Endpoint, messages: list[Message], params: Json, vendor_fields: Json) -> Json:
+    """Returns the settings that only Bedrock has. They hold the vendor's own parameters too."""
+    settings = {setting: vendor_fields.get(name) for name, setting in _BEDROCK_TOP_LEVEL.items()}
+    fields = without_nulls(vendor_fields, drop=_BEDROCK_TOP_LEVEL)
+    settings["bedrock_additional_model_requests_fields"] = fields.pop("additionalModelRequestFields", {}) | fields
+    # Without citations, Bedrock gives Claude only a PDF's text, and a scan has none. They cannot go with a forced call.
+    has_pdf = any("file" in part for part in media_in(messages))
+    settings["citations"] = has_pdf and endpoint.is_claude and params.get("tool_choice", "auto") in ("auto", "none")
+    return without_nulls(settings)
+
+
 def _vendor_fields(endpoint: Endpoint, params: Json) -> Json:
     """Returns the parameters that the library has no setting for, each at its place in the body."""
     api = endpoint.provider.api
-    converted = (*_SHARED_PARAMS, *_CONVERTED_PARAMS, *(() if api == "responses" else _OPENAI_ONLY_PARAMS))
-    fields = without_nulls(params, drop=converted)
+    unknown = {"responses": (), "gemini": ("prompt_cache_key",)}.get(api, ("store", "prompt_cache_key"))
+    fields = without_nulls(params, drop=(*_SHARED_PARAMS, *_CONVERTED_PARAMS, *unknown))
+    choice = params.get("tool_choice")
+    own_choice = choice if _tool_choice(choice) is None else None
     if _is_gemini(endpoint):
+        if own_choice:
+            fields, own_choice = {"toolConfig": {"functionCallingConfig": {"mode": own_choice}}} | fields, None
         # Google's guides use both snake case and camel case, and the API refuses a field that is given in both.
         fields = _camel_keys(fields)
         top = {name: _camel_keys(value) if "Config" in name else value for name, value in fields.items()}
         top = {name: value for name, value in top.items() if name in _GEMINI_TOP_LEVEL}
         config = without_nulls(fields, drop=_GEMINI_TOP_LEVEL)
         fields = merged({"generationConfig": config} if config else {}, top)
-    choice = params.get("tool_choice")
-    own_choice = choice if _tool_choice(choice) is None else None
     own_tools = [tool for tool in params.get("tools") or [] if "function" not in tool]
     return fields | without_nulls({"tool_choice": own_choice, "tools": own_tools or None})
 
@@ -219,12 +249,28 @@ def _output(endpoint: Endpoint, response_format: Any) -> Json:
         case None | {"type": "text"}:
             return {}
         case {"json_schema": {"schema": schema} as given}:
+            if needs_strict_schema and _has_open_object(schema):
+                raise EvaluationError(Notice("error.open_schema"))
             strict = needs_strict_schema or given.get("strict", False)
-            definition = OutputObjectDefinition(schema, given.get("name"), given.get("description"), strict)
+            # For Gemini, the library would write the name over the schema's title.
+            name = None if _is_gemini(endpoint) else given.get("name")
+            definition = OutputObjectDefinition(schema, name, given.get("description"), strict)
             return {"output_mode": "native", "output_object": definition, "prompted_output_template": False}
     if needs_strict_schema:
         raise EvaluationError(Notice("error.needs_schema"))
     return {"output_mode": "prompted", "prompted_output_template": False}
+
+
+def _has_open_object(schema: Any) -> bool:
+    """Returns whether a schema has an object of any keys. A strict schema would allow it none."""
+    if isinstance(schema, list):
+        return any(map(_has_open_object, schema))
+    if not isinstance(schema, dict):
+        return False
+    is_described = schema.get("properties") or schema.keys() & {"anyOf", "oneOf", "allOf", "$ref"}
+    if "object" in wrap_in_list(schema.get("type")) and not is_described:
+        return schema.get("additionalProperties") is not False
+    return _has_open_object([*schema.values()])
 
 
 def _instructions(system: list[Json]) -> list[ai.InstructionPart]:
@@ -234,62 +280,3 @@ def _instructions(system: list[Json]) -> list[ai.InstructionPart]:
     return [
         ai.InstructionPart(text, dynamic=is_dynamic) for text, is_dynamic in ((static, False), (dynamic, True)) if text
     ]
-
-
-def _history(messages: list[Message]) -> list[ai.ModelMessage]:
-    """Converts the conversation. What comes between two of the model's turns is one request, as parallel calls need."""
-    history: list[ai.ModelMessage] = []
-    tool_names: dict[str, str] = {}
-    for message in messages:
-        if message["role"] == "assistant":
-            tool_names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls") or []}
-            history.append(_response(message))
-            continue
-        parts = [*history.pop().parts] if history and isinstance(history[-1], ai.ModelRequest) else []
-        history.append(ai.ModelRequest(cast(Any, [*parts, _request_part(message, tool_names)])))
-    return history
-
-
-def _response(message: Message) -> ai.ModelResponse:
-    """Converts the model's turn. Its own tool calls go back as it wrote them, with its signed thinking."""
-    if original := chat.provider_data(message, NAME):
-        response = _RESPONSE.validate_python(original)
-    else:
-        calls = [
-            ai.ToolCallPart(call["function"]["name"], from_json(call["function"].get("arguments")) or {}, call["id"])
-            for call in message.get("tool_calls") or []
-        ]
-        response = ai.ModelResponse([ai.TextPart(chat.text_of(message)), *calls])
-    # Claude can write a blank text in a reply, but refuses one in a request.
-    response.parts = [part for part in response.parts if not isinstance(part, ai.TextPart) or part.content.strip()]
-    return response
-
-
-def _request_part(message: Message, tool_names: dict[str, str]) -> ai.ModelRequestPart:
-    if message["role"] == "tool":
-        return ai.ToolReturnPart(tool_names[message["tool_call_id"]], chat.text_of(message), message["tool_call_id"])
-    if message["role"] in chat.SYSTEM_ROLES:
-        return ai.SystemPromptPart(chat.text_of(message))
-    if isinstance(message.get("content"), str):
-        return ai.UserPromptPart(message["content"])
-    contents: list[ai.UserContent] = []
-    for part in chat.parts_of(message):
-        contents.append(_content(part))
-        if "cache_control" in part:
-            contents.append(ai.CachePoint(ttl=part["cache_control"].get("ttl", "5m")))
-    return ai.UserPromptPart(contents)
-
-
-def _content(part: Json) -> ai.UserContent:
-    match part:
-        case {"text": str(text)}:
-            return text
-        case {"image_url": {"url": str(url)}} | {"file": {"file_data": str(url)}} if url.startswith("data:"):
-            return ai.BinaryContent.from_data_uri(url)
-        case {"image_url": {"url": str(url)}}:
-            return ai.ImageUrl(url)
-        case {"file": {"file_data": str(url)}}:
-            return ai.DocumentUrl(url)
-        case {"input_audio": {"data": data, "format": kind}}:
-            return ai.BinaryContent(base64.b64decode(data), media_type=f"audio/{kind}")
-    raise ValueError(f"a part of type {part.get('type')}")

@@ -21,7 +21,7 @@ from pydantic_ai.messages import ModelResponse
 
 from promptvet.errors import CaseError, EvaluationError, Transient
 from promptvet.models import error_classes
-from promptvet.models.apis import chat, conversion, sdks
+from promptvet.models.apis import chat, conversion, history, sdks
 from promptvet.models.backend import MALFORMED, PROVIDER_DATA, Json, merged
 from promptvet.models.http import Http, Response
 from promptvet.models.providers import Endpoint
@@ -64,7 +64,7 @@ class NativeModel:
         """Makes one try. Raises Transient, CaseError or EvaluationError, as `error_classes` decides."""
         exchange = _Exchange()
         response = self._ask([self._migrated(message) for message in messages], params, exchange)
-        return conversion.to_reply(response).transcript(conversion.NAME)
+        return conversion.to_reply(response).transcript(history.NAME)
 
     def request(self, messages: list[Message], params: Json) -> Json:
         """Returns the body that would be sent. Raises EvaluationError if the model cannot take the parameters."""
@@ -115,7 +115,8 @@ class NativeModel:
         exchange = _exchange.get()
         exchange.failure = None
         exchange.request = request = json.loads(content)
-        if exchange.vendor_fields:
+        if exchange.vendor_fields or history.VENDOR_PART.encode() in content:
+            request = history.with_vendor_parts(request)
             tools = request.get("tools", []) + exchange.vendor_fields.get("tools", [])
             exchange.request = request = merged(request, exchange.vendor_fields | ({"tools": tools} if tools else {}))
             content = json.dumps(request).encode()
@@ -152,7 +153,7 @@ class NativeModel:
         response = self._ask(_HELLO, {}, exchange)
         for call, call_id in zip(response.tool_calls, ids, strict=True):
             call.tool_call_id = call_id
-        return message | {PROVIDER_DATA: {conversion.NAME: conversion.to_reply(response).provider_data}}
+        return message | {PROVIDER_DATA: {history.NAME: history.to_provider_data(response)}}
 
     def _run(self, coroutine: Coroutine[Any, Any, ModelResponse]) -> ModelResponse:
         """Runs a coroutine in a new event loop, on another thread if this one has a loop, as in a notebook."""

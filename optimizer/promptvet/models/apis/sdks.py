@@ -30,6 +30,8 @@ NO_KEY = "none"
 GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 # The library refuses a schema for a model that it does not know. The provider is the better judge of that.
 _PROFILE = ModelProfile(supports_json_schema_output=True)
+# Gemini and OpenAI get a schema as the user wrote it. The library would take out titles and formats.
+_EXACT_SCHEMAS = ModelProfile(json_schema_transformer=None)
 _UNSENT_HEADERS = (
     # `Http` sets these, and each API below adds the real key.
     *("host", "content-length", "connection", "accept-encoding", "authorization"),
@@ -90,7 +92,9 @@ def _responses(endpoint: Endpoint, send: Send) -> Model:
         return send(_with_query(url, endpoint), {**headers, **bearer(endpoint.key)}, content)
 
     client = AsyncOpenAI(api_key=NO_KEY, base_url=_root(endpoint), **_options(with_key))
-    return OpenAIResponsesModel(endpoint.model_id, provider=OpenAIProvider(openai_client=client))
+    return OpenAIResponsesModel(
+        endpoint.model_id, provider=OpenAIProvider(openai_client=client), profile=_EXACT_SCHEMAS
+    )
 
 
 def _gemini(endpoint: Endpoint, send: Send) -> Model:
@@ -103,7 +107,9 @@ def _gemini(endpoint: Endpoint, send: Send) -> Model:
 
     options: Any = {"base_url": _root(endpoint), "api_version": "", "httpx_async_client": _client(with_query)}
     client = Client(vertexai=False, api_key=endpoint.key or NO_KEY, http_options=options)
-    return GoogleModel(endpoint.model_id.removeprefix("models/"), provider=GoogleProvider(client=client))
+    return GoogleModel(
+        endpoint.model_id.removeprefix("models/"), provider=GoogleProvider(client=client), profile=_EXACT_SCHEMAS
+    )
 
 
 def _vertex(endpoint: Endpoint, send: Send, signs_in: bool) -> Model:
@@ -132,7 +138,7 @@ def _vertex(endpoint: Endpoint, send: Send, signs_in: bool) -> Model:
     options: Any = {"base_url": root, "api_version": "" if root else "v1", "httpx_async_client": _client(signed)}
     unsigned = Credentials(NO_KEY)  # type: ignore[no-untyped-call]
     client = Client(vertexai=True, project=project, location=location, credentials=unsigned, http_options=options)
-    return GoogleModel(endpoint.model_id, provider=GoogleCloudProvider(client=client))
+    return GoogleModel(endpoint.model_id, provider=GoogleCloudProvider(client=client), profile=_EXACT_SCHEMAS)
 
 
 class _GoogleSignIn:

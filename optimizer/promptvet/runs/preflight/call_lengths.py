@@ -15,7 +15,7 @@ from promptvet.config.prompts import render, text_of
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.python import agent_file
 from promptvet.models.backend import max_tokens
-from promptvet.models.routing import output_limit
+from promptvet.models.token_bounds import output_limit
 from promptvet.runs.budget import (
     opening_cases,
     proposer_tokens,

@@ -11,7 +11,8 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 from promptvet.config.settings import AgentSettings
-from promptvet.models.reply_limits import MAX_TOKENS, max_output_tokens
+from promptvet.models.reply_limits import MAX_TOKENS
+from promptvet.models.token_bounds import max_output_tokens
 from promptvet.runs.budget import (
     proposer_tokens,
     search_budget,

@@ -26,8 +26,8 @@ from promptvet.errors import InputError, Problems, at, suggest
 from promptvet.evaluation.objectives import FALSE_POSITIVES, LabelObjective, build_objective
 from promptvet.evaluation.scoring import OWN_METRICS, Scoring, own_metrics, own_threshold
 from promptvet.models.command import command_obstacles
+from promptvet.models.obstacles import embedder_obstacles, ignores, obstacles
 from promptvet.models.prices import cap_obstacle, pricing_of
-from promptvet.models.routing import embedder_obstacles, ignores, obstacles
 from promptvet.notices import Notice, Warn, log_warning
 from promptvet.runs.tracking.launcher import experiment_problem, prompt_problem
 from promptvet.search.strategies import strategy_problem
