@@ -6,6 +6,7 @@ import html
 import io
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from pypdf import PdfWriter
 
 import promptvet
 from promptvet.cases import attachments
@@ -30,6 +32,13 @@ RULE = "Count the pixels."
 def picture(number, format="PNG", height=9):
     """An image whose width tells its number."""
     Image.new("RGB", (number + 1, height), "teal").save(content := io.BytesIO(), format)
+    return content.getvalue()
+
+
+def locked_pdf():
+    writer = PdfWriter(io.BytesIO(picture(5, "PDF")))
+    writer.encrypt("a password")
+    writer.write(content := io.BytesIO())
     return content.getvalue()
 
 
@@ -143,10 +152,12 @@ def test_an_image_written_out_in_the_input_is_not_lost_in_a_slot(project, server
         (picture(50)[:-20], "is not a whole"),
         (picture(500, "JPEG", 500)[:-900], "is not a whole"),
         (picture(5, "PDF")[:200], "is not a whole"),
+        (b"%PDF-1.4\nno pages\n%%EOF", "is not a whole"),
+        (locked_pdf(), "needs a password"),
         (picture(5, "TIFF"), "is not a whole"),
         (picture(5) + bytes(attachments.MAX_MEGABYTES * 1_000_000), "are over 20 MB"),
     ],
-    ids=["missing", "empty", "text", "cut png", "cut jpeg", "cut pdf", "tiff", "large"],
+    ids=["missing", "empty", "text", "cut png", "cut jpeg", "cut pdf", "damaged pdf", "locked pdf", "tiff", "large"],
 )
 def test_a_file_that_cannot_be_sent_is_refused(project, content, kind):
     if content is not None:
@@ -249,6 +260,48 @@ def test_cases_are_copies_only_with_the_same_files_and_question(pairs):
     keys = [(text, sha[:8]) for text, sha in pairs]
     assert copies_among(cases, cases) == [[i for i, other in enumerate(keys) if other == key] for key in keys]
     assert [attachments.detached(case.input) for case in cases] == [text for text, _ in pairs]
+
+
+# --- Moving the project ---
+
+
+@pytest.fixture
+def move(project, tmp_path_factory, monkeypatch):
+    def move():
+        new = shutil.copytree(project.folder, tmp_path_factory.mktemp("moved") / "project")
+        shutil.rmtree(project.folder / "scans")
+        project.folder = new
+        monkeypatch.chdir(new)
+
+    return move
+
+
+def test_a_moved_project_resumes_its_search(project, server, move):
+    server.script = lambda request: Raw(401, "No") if request["model"] == "writer" else script(request)
+    project.configure(proposer="writer", search={"strategy": "one-rewrite"})
+    assert project.optimize().code == 3
+    move()
+    server.script = script
+    server.requests.clear()
+    assert project.optimize("--resume").json["verdict"] == "confirmed"
+    assert server.requests[0]["model"] == "writer"
+
+
+def test_a_moved_project_confirms_and_its_older_report_keeps_its_pictures(project, move):
+    run = project.run("vet", "experiment.yaml", "--prompt", project.write("new.md", RULE), "--json").json["run"]
+    move()
+    move()
+    assert widths_on(report(project)) == list(range(1, 13))
+    fresh = project.write("fresh.jsonl", scans(project, range(200, 216)))
+    assert project.run("confirm", run, "--cases", fresh, "--json").json["verdict"] == "confirmed"
+
+
+def test_a_moved_project_still_has_its_answers_to_review(project, move):
+    with_judge(project)
+    project.eval()
+    before = len(Page().cards("answers"))
+    move()
+    assert len(Page().cards("answers")) == before > 0
 
 
 # --- The user's own agent ---

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 from promptvet.errors import InputError
 from promptvet.notices import Notice
-from promptvet_metrics.attachments import PDF, with_parts
+from promptvet_metrics.attachments import PDF, page_count, with_parts
 from promptvet_metrics.records import Message, Part, excerpt, from_cell, is_attachment, is_empty, reach, wrap_in_list
 
 # The most that a case's files may hold together. Providers refuse a request of little more.
@@ -106,7 +106,7 @@ def _identify(path: Path, size: int, changed_ns: int) -> tuple[str, str]:
 
     content = path.read_bytes()
     sha256 = hashlib.sha256(content).hexdigest()
-    if content[:1024].lstrip(b"\xef\xbb\xbf \r\n").startswith(b"%PDF-") and b"%%EOF" in content:
+    if content[:1024].lstrip(b"\xef\xbb\xbf \r\n").startswith(b"%PDF-") and b"%%EOF" in content and page_count(content):
         return PDF, sha256
     try:
         with warnings.catch_warnings(action="ignore"):

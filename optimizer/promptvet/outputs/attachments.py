@@ -1,6 +1,6 @@
 """Shows cases' images and PDFs in the report, which holds them, and on the review page, which fetches them.
 
-The journal has only references to the files, so a file is shown if it is still in its place, and is unchanged.
+The journal has only references to the files, so a file is shown if it is still in the project, and is unchanged.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from promptvet.notices import Language, Notice, say
 from promptvet_metrics import Case, MetricError
-from promptvet_metrics.attachments import PDF, data_url, preview
+from promptvet_metrics.attachments import PDF, data_url, found_near, preview
 from promptvet_metrics.records import Message, Part
 
 # How much a report may hold of all its files together, and of one.
@@ -25,9 +25,13 @@ _LINK = Markup('<a href="{}" download="{}">{}</a>')
 
 
 class Gallery:
-    """Writes the attachments of one report as HTML. Once the report has no more room, it gives only their names."""
+    """Writes the attachments of one report as HTML. Once the report has no more room, it gives only their names.
 
-    def __init__(self, language: Language) -> None:
+    `folder` is where the run's experiment is now.
+    """
+
+    def __init__(self, language: Language, folder: Path) -> None:
+        self._folder = folder
         self._language = language
         self._room = MAX_REPORT_BYTES
 
@@ -38,7 +42,7 @@ class Gallery:
     def _figure(self, attachment: Part) -> Markup:
         name = Path(attachment["path"]).name
         try:
-            media_type, content = preview(attachment) if self._room > 0 else ("", b"")
+            media_type, content = preview(found_near(attachment, self._folder)) if self._room > 0 else ("", b"")
         except MetricError:
             return _FIGURE.format("", f"{name} · {say(Notice('attachment.gone'), self._language)}")
         if not 0 < len(content) <= MAX_FILE_BYTES:

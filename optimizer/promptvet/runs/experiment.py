@@ -31,6 +31,7 @@ from promptvet.records import Evaluation
 from promptvet.results import ClaimName, SavedScores, Summary
 from promptvet.verdict.decision import Claim
 from promptvet_metrics import Case, Metric
+from promptvet_metrics.attachments import by_content_alone
 from promptvet_metrics.records import digest
 
 
@@ -145,7 +146,7 @@ class Experiment:
             "prompt": replace(self.baseline, code="").id,
             "template": settings.template,
             "models": [models],
-            "cases": [[digest(asdict(case)) for case in side] for side in (train, holdout)],
+            "cases": [[self._case_hash(case) for case in side] for side in (train, holdout)],
             "metrics": {name: metric.identity() for name, metric in self.metrics.items()},
             "judge": [settings.endpoint(alias).name for alias in self.scoring.judge_models],
             "search": [written.get("search") or {}, self.variants, settings.proposer],
@@ -170,6 +171,9 @@ class Experiment:
         if self.scoring.embedder:
             parts["embedder"] = _identity(settings.endpoint(self.scoring.embedder))
         return {name: digest(value) for name, value in parts.items()}
+
+    def _case_hash(self, case: Case) -> str:
+        return digest(by_content_alone(asdict(case)) if self.settings.cases.attachments else asdict(case))
 
 
 def _identity(model: Model) -> list[Any]:

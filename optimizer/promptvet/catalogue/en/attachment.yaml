@@ -2,7 +2,7 @@
 missing: '{field}: "{path}" is no file that can be read. Write its path from the folder of the case file, {folder}.'
 no_path: '{field}: "{value}" is not a path. Save the image or PDF as a file, and write its path, or a list of paths.'
 too_large: '{field}: with "{path}", the files of this case are over {most} MB. Shrink or split them.'
-unsupported: '{field}: "{path}" is not a whole PNG, JPEG, GIF, WebP or PDF file, or has over {most} megapixels. Save it again as one of those.'
+unsupported: '{field}: "{path}" is not a whole PNG, JPEG, GIF, WebP or PDF file, needs a password, or has over {most} megapixels. Save it again as one of those.'
 reserved: '{place}: "{field}" says what is expected, or is no field for the agent. Name the field that holds the path.'
 as_text: '{place}: "{field}" holds {value}, which would reach the model as text. Put the path of the file in a field of its own, and name that in `cases.attachments`.'
 blind: '{place}: model "{model}" reads only text, and the cases have images or PDFs. Use a served model that reads them.'

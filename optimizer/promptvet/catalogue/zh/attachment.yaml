@@ -1,7 +1,7 @@
 missing: '{field}："{path}" 不是可读取的文件。路径应从用例文件所在的目录 {folder} 算起。'
 no_path: '{field}："{value}" 不是路径。请把图片或 PDF 存为文件，再填写它的路径或路径列表。'
 too_large: '{field}：加上 "{path}" 后，这个用例的文件超过 {most} MB。请缩小或拆分。'
-unsupported: '{field}："{path}" 不是完整的 PNG、JPEG、GIF、WebP 或 PDF 文件，或者超过 {most} 百万像素。请另存为其中一种格式。'
+unsupported: '{field}："{path}" 不是完整的 PNG、JPEG、GIF、WebP 或 PDF 文件，或者需要密码，或者超过 {most} 百万像素。请另存为其中一种格式。'
 reserved: '{place}："{field}" 是期望结果，或者不是给智能体的字段。请填写存放路径的字段。'
 as_text: '{place}："{field}" 含有 {value}，它会被当作文本发给模型。请把文件路径单独放进一个字段，并在 `cases.attachments` 中列出该字段。'
 blind: '{place}：模型“{model}”只能读文本，而用例带有图片或 PDF。请改用能读取它们的模型服务。'

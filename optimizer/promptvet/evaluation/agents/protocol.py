@@ -35,7 +35,7 @@ from promptvet.errors import CaseError
 from promptvet.models.routing import model_id
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Transcript, custom
-from promptvet_metrics.attachments import content_of, neutral_name, with_each, with_files, with_paths
+from promptvet_metrics.attachments import by_content_alone, content_of, neutral_name, with_files, with_paths
 from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.custom import load_function, locate
 from promptvet_metrics.plain import NotJson, as_plain
@@ -116,8 +116,7 @@ def by_content(request: dict[str, Any], case: Case, columns: Columns) -> dict[st
     """Returns a request as its cache key has it, in which an attachment is known by its content and not by its path."""
     if not case.attachments:
         return request
-    messages = with_each(case.messages, lambda attachment: attachment | {"path": ""})
-    return request | {"messages": messages, "vars": variables(with_paths(case), columns)}
+    return request | {"messages": by_content_alone(case.messages), "vars": variables(with_paths(case), columns)}
 
 
 def send_with_files(

@@ -147,7 +147,7 @@ def _context(
         "prompt": readable({name: content for name, content in versions.new.prompts.items() if content}).strip(),
         "tables": ReportTables(versions, trials, run.objective),
         "case_list": case_list,
-        "gallery": Gallery(language),
+        "gallery": Gallery(language, Path(run.experiment).parent),
         "hidden_count": len(whole.hidden_cases().ids),
         "reveal": reveal,
         "rows": rows,

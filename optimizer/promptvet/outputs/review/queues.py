@@ -62,6 +62,7 @@ from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.records import Run
 from promptvet.runs.preflight.loading import holdout_patterns, train_patterns
 from promptvet_metrics import Case
+from promptvet_metrics.attachments import is_same_input
 from promptvet_metrics.judged import Judged
 from promptvet_metrics.records import as_text, fill, is_empty, normal, wrap_in_list
 from promptvet_metrics.rubrics import Axis, LlmRubric, Pairwise, Scale, ready_made
@@ -190,7 +191,7 @@ def label_doubts(runs: Sequence[Run], holdout_filter: HoldoutFilter) -> dict[str
                     doubt.notes.setdefault(note, text)
         for suspect in run.result.suspects if isinstance(run.result, OptimizeResult) else ():
             case = holdout_filter.train.get(suspect.id)
-            if case and normal(case.input) == normal(suspect.input):
+            if case and is_same_input(case.input, suspect.input):
                 doubts.setdefault(case.id, LabelDoubt(suspect.expected, None, {"proposer": suspect.why}))
     return doubts
 

@@ -37,6 +37,7 @@ from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal, has_journal, open_journal
 from promptvet.runs.preflight.loading import case_reader, check_cases, holdout_patterns, train_patterns
 from promptvet_metrics import Case
+from promptvet_metrics.attachments import is_same_input
 from promptvet_metrics.records import as_text, digest, labels_of, normal
 
 MAX_LABEL_CHARS = 80  # A longer expected answer is free text, and not a class to choose from.
@@ -312,7 +313,7 @@ class HoldoutFilter:
         for attempt in run.final_attempts():
             case = None if attempt.id in unshown_ids else self.train.get(attempt.id)
             # The id may have gone to another case since the run, so the input must match too.
-            if case and normal(case.input) == normal(attempt.input) and not attempt.error:
+            if case and is_same_input(case.input, attempt.input) and not attempt.error:
                 attempts.append(attempt)
         return attempts
 
