@@ -12,6 +12,7 @@ from promptvet.config.settings import Model
 from promptvet.models import gateway
 from promptvet.models.apis.chat import text_of
 from promptvet.models.prompt_cache import with_cache_marks
+from promptvet.runs.preflight.call_lengths import SHARE_OF_CACHE_WRITES
 from support import LABELS, Raw
 
 CLAUDE = "anthropic/claude-sonnet-4-6"
@@ -23,6 +24,7 @@ class Billing:
 
     def __init__(self):
         self.entries, self.input_cost, self.lock = set(), 0, threading.Lock()
+        self.read = self.written = 0
 
     def __call__(self, request):
         blocks = [*request.get("system", []), *(block for turn in request["messages"] for block in turn["content"])]
@@ -35,6 +37,7 @@ class Billing:
         time.sleep(0.02 * bool(written))
         with self.lock:
             self.entries.update(marks)
+            self.read, self.written = self.read + read, self.written + written
             self.input_cost += plain + 1.25 * written + 0.1 * read
         usage = {"input_tokens": plain, "cache_read_input_tokens": read, "cache_creation_input_tokens": written}
         content = [{"type": "text", "text": self.answer("".join(texts))}]
@@ -58,6 +61,9 @@ def test_a_default_search_costs_at_most_half_of_what_it_does_without_caching(pro
         result = project.optimize().json
         assert result["verdict"] == "confirmed"
         assert result["spent"]["usd"] == pytest.approx((3 * billing.input_cost + 30 * result["spent"]["calls"]) / 1e6)
+        if not bills:
+            share = billing.written / (billing.written + billing.read)
+            assert share == pytest.approx(SHARE_OF_CACHE_WRITES, rel=0.5)
         bills.append(result["spent"]["usd"])
         project.forget()
         monkeypatch.setattr(gateway, "with_cache_marks", lambda model, messages, *rest: (messages, None))

@@ -89,8 +89,13 @@ def test_with_no_proposer_every_case_and_many_example_sets_are_expected(project)
 
 @pytest.mark.parametrize(
     ("prompt", "low", "high"),
-    [("Route it. " * 800, 0.2, 0.5), ("Route it. " * 100, 1, 1), ("Route {{input}}. " + "Think. " * 1200, 1, 1)],
-    ids=["long", "too short to cache", "no system prompt"],
+    [
+        ("Route it. " * 800, 0.1, 0.4),
+        ("Route it. " * 800 + "{{input}}", 0.1, 0.4),
+        ("Route it. " * 100, 1, 1),
+        ("Route {{input}}. " + "Think. " * 1200, 1, 1),
+    ],
+    ids=["long", "slot last", "too short to cache", "slot first"],
 )
 def test_claudes_prompt_cache_is_counted(project, server, monkeypatch, prompt, low, high):
     monkeypatch.setenv("ANTHROPIC_API_BASE", server.url)

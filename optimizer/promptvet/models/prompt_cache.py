@@ -26,6 +26,15 @@ LINE_CHARS = 200
 _MARK = {"cache_control": {"type": "ephemeral"}}
 
 
+def caches_if_asked(model: Model) -> bool:
+    """Returns whether the model's provider caches a prompt only where it is marked."""
+    endpoint = endpoint_of(model)
+    if not endpoint:
+        return False
+    is_resold = endpoint.provider.is_cloud or "openrouter" in endpoint.origin
+    return endpoint.provider.api == "anthropic" or (endpoint.is_claude and is_resold)
+
+
 def with_cache_marks(
     model: Model, messages: list[Message], params: Json, template: list[Message] | None
 ) -> tuple[list[Message], str | None]:
@@ -34,14 +43,9 @@ def with_cache_marks(
     `template` is the prompt before a case fills it. Without one, the system messages are taken to be shared. A request
     that has marks of the user's own is left as it is.
     """
-    endpoint = endpoint_of(model)
-    is_asked_for = endpoint and (
-        endpoint.provider.api == "anthropic"
-        or (endpoint.is_claude and (endpoint.provider.is_cloud or "openrouter" in endpoint.origin))
-    )
-    if not is_asked_for or any("cache_control" in fields for fields in [params, *_all_parts(messages)]):
+    if not caches_if_asked(model) or any("cache_control" in fields for fields in [params, *_all_parts(messages)]):
         return messages, None
-    shared = _shared_texts(messages, template or [message for message in messages if message["role"] in SYSTEM_ROLES])
+    shared = shared_texts(messages, template or [message for message in messages if message["role"] in SYSTEM_ROLES])
     # The model's own turns cannot carry a mark.
     places = [index for index, text in enumerate(shared) if text.strip() and messages[index]["role"] != "assistant"]
     prefix = as_text([params.get("tools"), shared])
@@ -59,7 +63,7 @@ def _all_parts(messages: list[Message]) -> list[Json]:
     return [part for message in messages for part in parts_of(message)]
 
 
-def _shared_texts(messages: list[Message], template: list[Message]) -> list[str]:
+def shared_texts(messages: list[Message], template: list[Message]) -> list[str]:
     """Returns the text of each message up to the first place where the case has changed the template."""
     shared: list[str] = []
     for message, original in zip(messages, template, strict=False):

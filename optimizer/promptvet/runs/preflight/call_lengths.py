@@ -15,6 +15,7 @@ from promptvet.config.prompts import render, text_of
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents.python import agent_file
 from promptvet.models.backend import max_tokens
+from promptvet.models.prompt_cache import caches_if_asked, shared_texts
 from promptvet.models.token_bounds import output_limit
 from promptvet.runs.budget import (
     opening_cases,
@@ -28,7 +29,7 @@ from promptvet.runs.preflight.roles import ModelRole
 from promptvet.runs.preflight.search_size import examples_tried, prompt_parts, tries_many_example_sets
 from promptvet.search.sampling import BLIND_SHARE
 from promptvet_metrics import Transcript
-from promptvet_metrics.records import as_text, text_in
+from promptvet_metrics.records import as_text
 
 # How much of the journal, and of the cases, is read for lengths.
 RECENT_RUNS = 10
@@ -65,11 +66,10 @@ THINKS_BY_DEFAULT = re.compile(
     r"|glm-(4\.[6-9]|[5-9])|kimi-k(2\.|[3-9])|qwen(3\.|[4-9])|qwq|doubao-seed|minimax-m|thinking"
 )
 
-# The models whose tools and system prompt are cached by default, and the tokens that those must have for it.
-CACHES_BY_DEFAULT = re.compile(r"(anthropic|bedrock|vertex\w*)/.*claude")
+# The tokens that the shared start of Claude's requests must have to be cached.
 MIN_CACHED_TOKENS = {r"haiku-4|opus-4-[56]": 4096, r"opus-4-7": 2048, r"-4\b|-3-|sonnet-5($|@|-\d{8})": 1024, "": 512}
-# Each candidate's first calls write its prompt to the cache, and the others read it.
-SHARE_OF_CACHE_WRITES = 0.15
+# Each candidate's first call writes its prompt to the cache, and the others read it. Simulated searches write 1 to 2%.
+SHARE_OF_CACHE_WRITES = 0.02
 
 
 @dataclass(frozen=True)
@@ -101,25 +101,25 @@ def usd_per_call(experiment: Experiment, role: ModelRole, observed: CallLengths 
 
 
 def _with_prompt_cache(experiment: Experiment, role: ModelRole, lengths: CallLengths) -> CallLengths:
-    """Adds the reads and writes of Claude's prompt cache, which holds the built-in agent's tools and system prompt."""
+    """Adds the reads and writes of Claude's prompt cache, which holds what the built-in agent's calls share."""
     settings, name = experiment.settings, role.model.name
-    if role.name != "agent" or settings.agent.kind != "tools" or not CACHES_BY_DEFAULT.match(name):
+    if role.name != "agent" or settings.agent.kind != "tools" or not caches_if_asked(role.model):
         return lengths
     tools = {tool.name: as_text(tool.declared()) for tool in settings.agent.tools}
     (prompt,) = [content for part, content in experiment.baseline.prompts.items() if part not in tools]
+    template = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     prefixes = []
     for case in experiment.cases.typical[:SAMPLED_CASES]:
         with suppress(CaseError):
-            system = [text_in(each) for each in render(prompt, case, settings.syntax) if each["role"] == "system"]
-            prefixes.append("".join([*tools.values(), *system]))
+            shared = shared_texts(render(prompt, case, settings.syntax), template)
+            prefixes.append("".join([*tools.values(), *shared]))
     prefix = fmean(map(_tokens, prefixes or [""]))
     if prefix < next(tokens for models, tokens in MIN_CACHED_TOKENS.items() if re.search(models, name)):
         return lengths
-    # A system prompt that shows a case's fields is written again for each of their values.
-    written = max(SHARE_OF_CACHE_WRITES, len(set(prefixes)) / len(prefixes))
     # The same share of the call is cached, whether its length was observed or not.
     prefix *= lengths.input / _typical_lengths(experiment, role).input
-    return replace(lengths, cached_input=(1 - written) * prefix, cache_write=written * prefix)
+    written = SHARE_OF_CACHE_WRITES * prefix
+    return replace(lengths, cached_input=prefix - written, cache_write=written)
 
 
 def observed_lengths(experiment: Experiment) -> dict[tuple[str, str], CallLengths]:
