@@ -124,7 +124,6 @@ STILL_IN_ENGLISH = (
     "evaluation/agents/external.py",
     "evaluation/calibration/labels.py",
     "evaluation/scoring.py",
-    "models/",
     "outputs/review/",
     "outputs/wording.py",
     "runs/journal/upkeep.py",

@@ -135,3 +135,12 @@ def test_an_input_error_keeps_its_only_problems_notice():
     notice = Notice("warning.nothing_to_resume")
     assert str(InputError(notice, notice)).kind == notice.kind
     assert str(InputError(*map(str, range(22)))).splitlines()[-2:] == ["19", "… and 2 more."]
+
+
+@pytest.mark.parametrize(
+    ("refusal", "chinese"),
+    [(Raw(401, "No"), "模型“main”：API 密钥被拒绝"), (Raw(402, "No"), "模型“main”：账号的额度已用完")],
+)
+def test_a_providers_refusal_is_told_in_chinese(project, server, refusal, chinese):
+    server.script = lambda request: refusal
+    assert chinese in project.run("eval", "experiment.yaml", "--lang", "zh").err

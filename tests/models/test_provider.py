@@ -296,7 +296,7 @@ def test_a_prefix_leaves_the_id_where_it_names_the_server(name, url, sent_id):
         ("anthropic/claude-sonnet-4-6", {"temperature": 0, "stop": "END", "max_tokens": 9}, []),
         ("anthropic/claude-sonnet-4-6", {"temperature": 1.5}, ["nearest_value"]),
         ("gemini/gemini-3-pro", {"reasoning_effort": "none"}, ["nearest_value"]),
-        ("gemini/gemini-2.5-flash", {"reasoning_effort": "none", "top_k": 3}, []),
+        ("gemini/gemini-2.5-flash-lite", {"reasoning_effort": "none", "top_k": 3}, []),
         ("openai/gpt-5", {"temperature": 0, "reasoning_effort": "none"}, ["unknown_parameter", "nearest_value"]),
         ("openai/gpt-4.1", {"temperature": 2, "seed": 1}, []),
     ],

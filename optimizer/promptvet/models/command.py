@@ -52,10 +52,6 @@ _SCRIPT_SUFFIXES = (*SOURCE_SUFFIXES, ".sh", ".bash", ".pl", ".php", ".lua", ".j
 # A word of a shell script, or the value in its `--config=x.json`, with the `>` that redirects output to it, if any.
 _SHELL_WORD = re.compile(r"""(?P<redirect>>\s*)?(?:"[^"]*"|'[^']*'|\\.|\$\(pwd\)|[^\s=;&|()<>'"\\])+""")
 _WORKING_FOLDER = re.compile(r"^(?:\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)")
-_EMPTY_FOLDER_ADVICE = (
-    ". In this role it starts in an empty folder. If it misses a file, name that file in `command`, "
-    "or have the script find it from its own path"
-)
 
 
 class CommandModel:
@@ -65,11 +61,11 @@ class CommandModel:
         """Raises EvaluationError if there is no such program. `isolated` is as in `Program`."""
         self._name = model.name
         self._warn = warn
-        self._advice = _EMPTY_FOLDER_ADVICE if isolated else ""
+        self._isolated = isolated
         try:
-            self._program = Program(model.command, folder, timeout_seconds, "the command", isolated)
+            self._program = Program(model.command, folder, timeout_seconds, Notice("call.the_command"), isolated)
         except ValueError as error:
-            raise EvaluationError(f"{error}.") from None
+            raise EvaluationError(Notice("input.sentence", problem=error)) from None
 
     def complete(self, messages: list[Message], params: dict[str, Any], attempt: int) -> Transcript:
         """Runs the program once. Raises TimedOut if it hangs, and CaseError if it fails or prints nothing.
@@ -83,11 +79,17 @@ class CommandModel:
         if reply and result.status == 0:
             return Transcript(reply)
         log = COLOUR_CODE.sub("", result.stderr).strip() or reply
-        said = f". It said: {one_line(log[-SHOWN_CHARS:])}" if log else ""
         if result.status is None:
-            raise TimedOut(f"the command did not end in {self._program.timeout_seconds:g} s{said}")
-        what = f"exited with code {result.status}" if result.status else "printed no reply"
-        raise CaseError(f"the command {what}{said}{self._advice}", outage=True, answered=True)
+            cause = Notice("call.command_hangs", seconds=self._program.timeout_seconds)
+        else:
+            cause = Notice("call.command_exited" if result.status else "call.command_silent", status=result.status)
+        if log:
+            cause = Notice("error.with_log", cause=cause, log=one_line(log[-SHOWN_CHARS:]))
+        if result.status is None:
+            raise TimedOut(cause)
+        if self._isolated:
+            cause = Notice("call.empty_folder", cause=cause)
+        raise CaseError(cause, outage=True, answered=True)
 
     def close(self) -> None:
         """Ends every run of the program that is under way."""
@@ -99,9 +101,9 @@ def command_obstacles(model: Model, params: Collection[str], folder: Path) -> It
     try:
         find_program(model.command[0], folder)
     except ValueError as error:
-        yield f"{error}."
+        yield Notice("input.sentence", problem=error)
     if "tools" in params:
-        yield "a `command` model reads and writes only text, so it cannot call tools. Test a served model instead."
+        yield Notice("call.command_tools")
 
 
 def as_plain_text(messages: list[Message]) -> str:
@@ -117,7 +119,7 @@ def as_plain_text(messages: list[Message]) -> str:
     """
     other_kinds = {part.get("type", "text") for message in messages for part in parts_of(message)} - {"text"}
     if other_kinds:
-        raise CaseError(f"a `command` model reads only text, and the request has a part of type {min(other_kinds)}")
+        raise CaseError(Notice("call.command_part", type=min(other_kinds)))
     if len(messages) == 1:
         return f"{_text_with_calls(messages[0])}\n"
     return "\n".join(f"{message['role'].capitalize()}:\n{_text_with_calls(message)}\n" for message in messages)
@@ -133,7 +135,7 @@ def find_program(name: str, folder: Path) -> str:
     has_folder = Path(name).name != name
     path = shutil.which(folder.resolve() / name if has_folder else name)
     if not path:
-        raise ValueError(f'"{name}" is no program that can be run. Install it, or for a file of yours write ./{name}')
+        raise ValueError(Notice("call.no_program", name=name))
     return str(Path(path).absolute())
 
 
@@ -230,11 +232,11 @@ class Runner:
         try:
             return self._processes.start(command, **options)
         except ValueError as error:
-            raise CaseError(f"{self._who} cannot be given this text as an argument ({error}). Edit the case") from None
+            raise CaseError(Notice("call.bad_argument", who=self._who, cause=error)) from None
         except OSError as error:
             if error.errno == errno.E2BIG:
-                raise CaseError(f"{self._who}'s arguments are too long for this system. Shorten the case") from None
-            raise EvaluationError(f"{command[0]} cannot be started: {error.strerror}. Check that file.") from None
+                raise CaseError(Notice("call.long_arguments", who=self._who)) from None
+            raise EvaluationError(Notice("call.cannot_start", program=command[0], cause=str(error.strerror))) from None
 
     def _wait(self, process: "subprocess.Popen[bytes]", scratch: Path, timeout_seconds: float) -> int | None:
         """Returns the exit code, or None at the time limit. In either case, kills the process and its children."""
@@ -250,9 +252,9 @@ class Runner:
 
     def _check_size(self, scratch: Path) -> None:
         if (scratch / "out").stat().st_size > MAX_REPLY_BYTES:
-            raise too_large(f"{self._who}'s reply")
+            raise too_large(Notice("call.reply_of", who=self._who))
         if (scratch / "err").stat().st_size > MAX_FILE_BYTES:
-            why = f"{self._who} wrote over {MAX_FILE_BYTES:,} bytes to standard error. Log less"
+            why = Notice("call.long_log", who=self._who, most=MAX_FILE_BYTES)
             raise CaseError(why, answered=True)
 
 

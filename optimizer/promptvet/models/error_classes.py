@@ -159,7 +159,7 @@ def failure(
     cause = f"HTTP {status}: {one_line(message)[:SHOWN_CHARS]}"
     is_dashscope_throttle = status == 429 and _DASHSCOPE.search(f"{origin} {body}")
     if status == 402 or _NO_CREDIT.search(body) or (_QUOTA.search(body) and not is_dashscope_throttle):
-        return EvaluationError(f"the account's quota is spent ({cause}). Top it up.")
+        return EvaluationError(Notice("call.no_credit", cause=cause))
     if status == 429:
         return _rate_limit_error(body, cause, retry_after)
     if status != 401 and status <= 500 and _MODERATED.search(body):
@@ -171,16 +171,16 @@ def failure(
     if status in (408, 409, 498, 499) or status >= 500:
         return Transient(cause, retry_after, throttled=status == 529 or bool(_OVERLOADED.search(body)))
     if status in (401, 403) or _BAD_KEY.search(body):
-        return EvaluationError(f"the API key was refused ({cause}). Check the variable named in `api_key_env`.")
+        return EvaluationError(Notice("call.bad_key", cause=cause))
     if status in (404, 405, 410) or status < 400 or _NO_MODEL.search(message):
-        return EvaluationError(f"no such model or address ({cause}). Check `name` and `base_url`.")
+        return EvaluationError(Notice("call.no_model", cause=cause))
     if _NO_ACCESS.search(body):
-        return EvaluationError(f"the account may not use this model ({cause}). Choose another, or ask the provider.")
+        return EvaluationError(Notice("call.no_access", cause=cause))
     if _NO_SYSTEM_ROLE.search(message):
-        return EvaluationError(f"it takes no system message ({cause}). Put the prompt in a user message.")
+        return EvaluationError(Notice("call.no_system_role", cause=cause))
     # 413 means that this one request is too large, whichever parameter the error names.
     if status != 413 and _blames_a_parameter(body, message, params):
-        return EvaluationError(f"a parameter was refused ({cause}). Change or remove it in `params`.")
+        return EvaluationError(Notice("call.bad_parameter", cause=cause))
     return CaseError(Notice("error.rejected", cause=cause))
 
 
@@ -189,7 +189,7 @@ def _rate_limit_error(body: str, cause: str, retry_after: float | None) -> Excep
     if _OVER_MINUTE_LIMIT.search(body):
         return CaseError(Notice("error.too_large", cause=cause))
     if _DAILY_LIMIT.search(body):
-        return EvaluationError(f"the account's quota for the day is spent ({cause}). Wait, or have it raised.")
+        return EvaluationError(Notice("call.daily_limit", cause=cause))
     return Transient(cause, _wait_seconds_in(body) if retry_after is None else retry_after, throttled=True)
 
 

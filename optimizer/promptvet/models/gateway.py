@@ -245,7 +245,7 @@ class Gateway:
                 usable=question.readable if question.is_last_try else None,
             )
         except CaseError as error:
-            raise CaseError(f'judge "{question.model}": {error}', error.outage) from None
+            raise CaseError(Notice("call.judge", model=question.model, cause=error), error.outage) from None
 
     def cosines(self, alias: str, text: str, others: list[str]) -> list[float]:
         """Returns the cosine similarity of `text` to each of the others, from one call to the embedder."""

@@ -17,6 +17,7 @@ from urllib3 import exceptions
 
 from promptvet.config.files import MAX_REPLY_BYTES, MAX_STREAM_BYTES, too_large
 from promptvet.errors import EvaluationError, TimedOut, Transient
+from promptvet.notices import Notice
 
 MAX_IDLE_CONNECTIONS = 1024
 MAX_CONNECT_SECONDS = 20
@@ -67,7 +68,7 @@ class Http:
             with self._pool.request("POST", url, headers=headers, preload_content=False, **content) as response:
                 text = self._read_text(url, response, deadline)
         except exceptions.ReadTimeoutError:
-            raise TimedOut(f"{url}: no reply in {self._timeout_seconds:g} s") from None
+            raise TimedOut(Notice("call.no_reply", url=url, seconds=self._timeout_seconds)) from None
         except exceptions.HTTPError as error:
             raise Transient(f"{url}: {error}", unreachable=isinstance(error, _CONNECTION_ERRORS)) from None
         if response.status >= 300:
@@ -96,10 +97,10 @@ class Http:
         while piece := response.read1(READ_BYTES):
             content += piece
             if len(content) > max_bytes:
-                raise too_large(f"the reply from {url}", max_bytes)
+                raise too_large(Notice("call.reply_from", url=url), max_bytes)
             # The pool's time limit applies to each read, so a reply that trickles in would never time out.
             if time.monotonic() > deadline:
-                raise TimedOut(f"{url}: the reply did not end in {self._timeout_seconds:g} s")
+                raise TimedOut(Notice("call.no_end", url=url, seconds=self._timeout_seconds))
         return content.decode("utf-8-sig", errors="replace")
 
 
@@ -140,4 +141,4 @@ def _connection_pool(url: str, timeout_seconds: float) -> urllib3.PoolManager:
         return urllib3.ProxyManager(proxy, proxy_headers=login, ssl_context=tls, **options)
     except exceptions.LocationValueError:
         variable = f"{address.scheme.upper()}_PROXY"
-        raise EvaluationError(f"{variable} must start with http:// or https://. Correct it.") from None
+        raise EvaluationError(Notice("call.bad_proxy", variable=variable)) from None

@@ -36,7 +36,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from promptvet.errors import CaseError, EvaluationError
 from promptvet.models.backend import Embeddings, max_tokens
-from promptvet.notices import Notice
+from promptvet.notices import Notice, kind_of
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import Message, digest, text_in, wrap_in_list
 
@@ -81,8 +81,8 @@ def _loaded_chat_model(name: str) -> "LocalModel":
     try:
         return LocalModel(*load(name))
     except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise EvaluationError(f"cannot be loaded: {cause} Give a Hugging Face chat model or its folder.") from None
+        cause = str(error) if kind_of(str(error)) else str(error).splitlines()[0]
+        raise EvaluationError(Notice("call.no_chat_model", cause=cause)) from None
 
 
 def load(name: str) -> tuple[Any, Any]:
@@ -121,7 +121,7 @@ class LocalModel:
 
     def __init__(self, tokenizer: Any, model: Any) -> None:
         if not tokenizer.chat_template:
-            raise ValueError("it has no chat template.")
+            raise ValueError(Notice("call.no_template"))
         self._tokenizer = tokenizer
         self._decoder = BatchDecoder(model)
         self._context_tokens = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
@@ -154,16 +154,16 @@ class LocalModel:
 
     def _encode(self, messages: list[Message], template_options: Any) -> list[int]:
         if not isinstance(template_options, dict):
-            raise EvaluationError("`chat_template_kwargs` must be a mapping, such as {enable_thinking: false}.")
+            raise EvaluationError(Notice("call.template_options"))
         messages = [_with_joined_parts(message) for message in messages]
         try:
             prompt: list[int] = self._tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, return_dict=False, **template_options
             )
         except (TemplateError, TypeError) as error:
-            raise CaseError(f"the model's chat template refuses these messages: {error}") from None
+            raise CaseError(Notice("call.template_refuses", cause=error)) from None
         if len(prompt) >= self._context_tokens:
-            raise CaseError(f"the prompt has {len(prompt)} tokens, and the model reads at most {self._context_tokens}")
+            raise CaseError(Notice("call.too_long", tokens=len(prompt), most=self._context_tokens))
         return prompt
 
     def _decode(self, tokens: list[int]) -> str:
@@ -181,7 +181,7 @@ class LocalModel:
                 except Exception as error:
                     for job in batch:
                         if not job.done.done():
-                            job.done.set_exception(EvaluationError(f"failed to generate: {error}"))
+                            job.done.set_exception(EvaluationError(Notice("call.not_generated", cause=error)))
 
     def _refill(self, longest: int, prefix: list[int], packed_tokens: int) -> list["DecodeJob"]:
         """Removes and returns the waiting jobs that can join a running batch.
@@ -223,7 +223,7 @@ def _sampling(params: dict[str, Any]) -> LogitsProcessorList | None:
             steps.append(TopKLogitsWarper(params["top_k"]))
         return LogitsProcessorList([*steps, TopPLogitsWarper(params.get("top_p", 1))])
     except (TypeError, ValueError) as error:
-        raise EvaluationError(f"a parameter is wrong: {error}") from None
+        raise EvaluationError(Notice("call.wrong_parameter", cause=error)) from None
 
 
 @dataclass(eq=False)
@@ -445,7 +445,7 @@ def _loaded_embedder(name: str) -> Any:
         return SentenceTransformer(name, device="cpu")
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise EvaluationError(f"cannot be loaded: {cause} Give a Sentence Transformers model or its folder.") from None
+        raise EvaluationError(Notice("call.no_embedder", cause=cause)) from None
 
 
 def _with_joined_parts(message: Message) -> Message:

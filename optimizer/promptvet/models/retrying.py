@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, Transient
+from promptvet.errors import CaseError, EvaluationError, OutOfBudget, TimedOut, Transient, at
 from promptvet.models.prices import Accounts
 from promptvet.notices import Notice, Warn
 
@@ -112,7 +112,7 @@ class Retrier:
     def __init__(self, ledger: Accounts) -> None:
         self._ledger = ledger
         self._stopped = threading.Event()
-        self._why_stopped = "The run was stopped."
+        self._why_stopped = Notice("call.stopped")
         self._quiet_until: dict[str, float] = {}
 
     def send(self, once: Callable[[], Result], pace: Pace, who: str, may_stop: bool = True) -> Result:
@@ -134,13 +134,13 @@ class Retrier:
         except Transient as error:
             pace.given_up_in_a_row += 1
             if error.unreachable or tries.is_shut_out or pace.given_up_in_a_row >= DEAD_AFTER:
-                raise stop(_with_advice(f"{who}: does not answer ({error})", error)) from None
+                raise stop(_with_advice(Notice("call.dead", who=who, cause=error), error)) from None
             cause = _with_advice(str(error), error) if isinstance(error, TimedOut) else str(error)
             raise CaseError(Notice("error.no_answer", tries=tries.count, cause=cause), outage=True) from None
         except OutOfBudget:
             raise
         except EvaluationError as error:
-            raise stop(f"{who}: {error}") from None
+            raise stop(at(who, str(error))) from None
 
     def for_agent(self) -> tenacity.Retrying:
         """Returns the retry policy for errors of the user's agent itself, as opposed to outages."""
@@ -259,11 +259,10 @@ def _last_error(state: tenacity.RetryCallState) -> Transient:
 def _with_advice(cause: str, error: Transient) -> str:
     """Returns the cause, followed by what the user can do about this kind of error."""
     if error.throttled:
-        advice = "It stayed throttled for over two minutes. Check the account's limits, and set `rpm` below them."
-        return f"{cause}. {advice}"
+        return Notice("call.stayed_throttled", cause=cause)
     if isinstance(error, TimedOut):
         return Notice("error.timed_out", cause=cause)
-    return f"{cause}. Check its address, and that it is up."
+    return Notice("call.check_address", cause=cause)
 
 
 def _rate_limiter(rpm: int) -> Any:
@@ -300,7 +299,8 @@ class UselessReplies:
             self._useless[alias, role] += 1
             count = self._useless[alias, role]
         limit = MAX_USELESS_PROPOSALS if role == "proposer" else MAX_USELESS_REPLIES
+        details = {"alias": alias, "role": Notice(f"phrase.role_{role}"), "why": why}
         if may_stop and count >= limit:
-            raise EvaluationError(f'Model "{alias}" has given no usable reply as the {role}: {why}')
+            raise EvaluationError(Notice("call.useless", **details))
         if count == 1:
-            self._warn(Notice("warning.useless_reply", alias=alias, role=Notice(f"phrase.role_{role}"), why=why))
+            self._warn(Notice("warning.useless_reply", **details))
