@@ -112,7 +112,7 @@ class Retrier:
     def __init__(self, ledger: Accounts) -> None:
         self._ledger = ledger
         self._stopped = threading.Event()
-        self._why_stopped = Notice("call.stopped")
+        self._why_stopped: str = Notice("call.stopped")
         self._quiet_until: dict[str, float] = {}
 
     def send(self, once: Callable[[], Result], pace: Pace, who: str, may_stop: bool = True) -> Result:
