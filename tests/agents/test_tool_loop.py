@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from support import PATIENCE_SECONDS, calling, tickets, tool_call
+import promptvet
+from support import PATIENCE_SECONDS, calling, kinds, tickets, tool_call
 
 SCHEMA = {"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]}
 CANNED = {"name": "price", "description": "Prices.", "parameters": SCHEMA, "result": "unknown"}
@@ -87,6 +88,21 @@ def test_the_step_limit_ends_a_loop(project):
     ran = run(project, *[CUP] * 9, max_steps=3)
     (case,) = ran.json["cases"]
     assert (ran.json["spent"]["calls"], case["output"], case["truncated"], case["error"]) == (3, "", True, None)
+
+
+@pytest.mark.parametrize(("finish_reason", "verdict"), [("tool_calls", "confirmed"), ("length", "inconclusive")])
+def test_with_one_step_a_tool_call_is_a_whole_reply(project, finish_reason, verdict):
+    def script(request):
+        reply = calling(tool_call("price" if "well" in request.prompt else "gone", {"sku": request.label}))
+        reply.body["choices"][0]["finish_reason"] = finish_reason
+        return reply
+
+    project.write("better.md", "Choose the tool well.")
+    project.configure(agent={"tools": [CANNED], "max_steps": 1}, params={"max_tokens": 100})
+    project.configure(metrics={"chosen": {"type": "calls-tool", "value": "price"}})
+    project.server.script = script
+    result = promptvet.vet("experiment.yaml", prompts="better.md")
+    assert (result.verdict, "warning.truncated" in kinds(result.warnings)) == (verdict, finish_reason == "length")
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,10 @@ class BuiltinAgent:
     _provider_data: dict[str, Any] = field(default_factory=dict)
 
     def run(self, candidate: Candidate, case: Case, attempt: int, state: State | None = None) -> Transcript:
-        """Runs the tool loop. At the step limit, the answer is whatever the model last said, flagged as cut short."""
+        """Runs the tool loop. At the step limit, the answer is whatever the model last said, flagged as cut short.
+
+        A limit of one step tests only the choice of a tool, so there the tool calls are the whole reply.
+        """
         assert candidate.model
         case = with_paths(case)
         tools = self._declarations(candidate, case)
@@ -148,7 +151,7 @@ class BuiltinAgent:
             transcript,
             messages=_without_provider_data(added),
             data={"called": [call.name for call in calls_in(added)]} if tools else {},
-            truncated=transcript.truncated or bool(calls),
+            truncated=transcript.truncated or (bool(calls) and self.max_steps > 1),
         )
 
     def close(self) -> None:
