@@ -202,6 +202,7 @@ class AgentSettings(Section, frozen=True):
         tools: The tools of the tool loop. For your own agent, they are only declared, for `tool-schema`.
         state: A function that makes each attempt's first state, as `file.py:function`.
         max_steps: The most model calls in a tool loop. The case is then scored as it stands, and flagged `truncated`.
+            With `1`, which tests only the choice of a tool, it is not flagged.
         api_key_env: The variable that holds a bearer token for `url`.
         version: Any text, which lets runs reuse each other's replies. Change it whenever the agent changes.
     """
