@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 import subprocess
+import sys
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,7 @@ from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import Notice, kind_of
 from promptvet.runs.journal.hiding import without_cause
 from promptvet.runs.preflight.loading import open_experiment
+from promptvet_metrics import custom
 from support import LABELS, arguments_of, form, kinds, right_when, stored_text, tickets
 
 KEY = "a key of the holder"
@@ -577,6 +579,78 @@ def test_a_changed_file_of_a_metric_bars_a_verdict(project, name):
 
     assert arguments_of(refusal(project), "sealing.changed")["changes"] == name
     Path("string.py").unlink(missing_ok=True)
+
+
+LEAVES_A_MARK = "open('ran', 'w').close()\n"
+FUNCTIONS = "import beside_checks\ndef right(*given): return True\ndef fresh(case): return {}\n"
+RIGHT = {"type": "python", "value": "checks.py:right"}
+WITH_TOOL = {"tools": [{"name": "look", "python": "checks.py:right"}]}
+
+
+@pytest.fixture
+def coded(project):
+    """The project with functions to use. As in a new process, their helper is not imported yet."""
+    project.write("checks.py", FUNCTIONS)
+    project.write("beside_checks.py", "")
+    project.write("agent.py", "def reply(request): return 'no'\n")
+    project.write("new.jsonl", tickets(range(200, 210)))
+    yield project
+    sys.modules.pop("beside_checks", None)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"metrics": {"right": RIGHT}},
+        {"metrics": {"steps": {"type": "progress", "value": {"right": RIGHT}}}},
+        {"agent": WITH_TOOL},
+        {"agent": WITH_TOOL | {"python": "agent.py:reply"}},
+        {"agent": {"python": "agent.py:reply", "state": "checks.py:fresh"}},
+    ],
+)
+def test_edited_code_does_not_run_beside_the_key_until_it_is_accepted(coded, settings):
+    coded.configure(**settings)
+    seal()
+    coded.write("checks.py", LEAVES_A_MARK + FUNCTIONS)
+
+    with holder():
+        for command in (vet, lambda: promptvet.optimize(FILE), lambda: promptvet.validate(FILE)):
+            assert arguments_of(refusal(coded, command), "sealing.changed")["changes"] == "checks.py"
+        coded.run("cases", "add", FILE, "--from", "new.jsonl", "--split")
+        coded.eval()
+    assert not Path("ran").exists()
+    assert (seal().accepted, Path("ran").exists()) == (["checks.py"], True)
+
+
+@pytest.mark.parametrize("way", ["helper", "new metric", "train row", "bad setting", "no seal", "other seal"])
+def test_no_other_edit_gets_code_imported_beside_the_key(coded, way):
+    coded.configure(metrics={"right": RIGHT})
+    seal()
+    new = {"new": {"type": "python", "value": "new.py:right"}}
+    coded.write("new.py", LEAVES_A_MARK + FUNCTIONS)
+    if way == "helper":
+        del sys.modules["beside_checks"]
+        custom._import.cache_clear()
+        coded.write("beside_checks.py", LEAVES_A_MARK)
+    elif way == "train row":
+        coded.write("train.jsonl", tickets(range(40), metrics=lambda number: new))
+    else:
+        coded.configure(metrics={"right": RIGHT} | new, misspelt=1 if way == "bad setting" else None)
+    if way == "no seal":
+        Path("experiment.sealed").unlink()
+
+    with holder("another key" if way == "other seal" else KEY):
+        for command in (["vet", FILE, "--prompt", "better.md"], ["eval", FILE], ["validate", FILE]):
+            assert coded.run(*command).code == 2
+        assert coded.run("cases", "add", FILE, "--from", "new.jsonl", "--split").code == 2
+    assert not Path("ran").exists()
+
+
+def test_the_author_runs_an_edited_metric_without_the_key(coded):
+    coded.configure(metrics={"right": RIGHT})
+    seal()
+    coded.write("checks.py", LEAVES_A_MARK + FUNCTIONS)
+    assert (coded.eval().code, Path("ran").exists()) == (0, True)
 
 
 def test_the_model_under_test_is_part_of_the_goal_if_it_judges(project):

@@ -45,6 +45,7 @@ from promptvet.runs.preflight.seal_checks import (
     case_hashes,
     changes_since,
     check_can_hide,
+    checking_imports,
     unusable_ids,
     warn_of_leftovers,
 )
@@ -109,7 +110,8 @@ def sealing(experiment: str | PathLike[str]) -> Iterator[Sealed]:
                 write_files({key_file: new_key})
             finally:
                 os.umask(old_mask)
-        with key_withheld(new_key):
+        # To seal is to accept the code as it is now.
+        with key_withheld(new_key), checking_imports(lambda file: None):
             result = _seal(source, new_key)
         yield result
         if new_key:

@@ -80,9 +80,14 @@ def goal_of(experiment: Experiment) -> dict[str, str]:
     paths |= {path for case in experiment.cases.holdout for path in attached_files(case)}
     # A workspace may be the whole project, which is then the author's.
     paths = {path for path in paths if not source.path.resolve().is_relative_to(path)}
-    authors = {source.parts.place(part).file.resolve() for part in settings.prompt}
-    parts |= {relative_name(path, source): _content_hash(path, authors) for path in paths}
-    return {name: digest(value) for name, value in sorted(parts.items())}
+    hashes = {name: digest(value) for name, value in parts.items()} | file_hashes(source, paths)
+    return dict(sorted(hashes.items()))
+
+
+def file_hashes(source: Source, paths: Iterable[Path]) -> dict[str, str]:
+    """Returns what a goal has for these files and folders. The prompt's parts in a folder are the author's."""
+    authors = {source.parts.place(part).file.resolve() for part in source.settings.prompt}
+    return {relative_name(path, source): digest(_content_hash(path, authors)) for path in paths}
 
 
 def scoring_fields_given(experiment: Experiment, prompts: Mapping[str, Content]) -> set[str]:
@@ -142,28 +147,35 @@ def _rubric_files(source: Source, metrics: Iterable[Metric]) -> set[Path]:
 def _code_files(source: Source, functions: Iterable[str], commands: Iterable[Sequence[str]]) -> set[Path]:
     """Returns the files of these functions and commands, and the project's own modules that they import."""
     project, folder = project_root(source), source.folder.resolve()
-
-    def is_own(path: Path) -> bool:
-        is_installed = "site-packages" in path.parts or (path.parent.parent / "pyvenv.cfg").exists()
-        return path.is_relative_to(project) and os.path.isfile(path) and not is_installed  # noqa: PTH113
-
-    found = set()
+    files = set()
     for reference in functions:
         with suppress(ValueError):
             path, name = locate(reference, folder)
-            found.add(path)
+            files.add(path)
             # The file may add to `sys.path`, and only importing it shows where its modules are then found.
             load_function(path, name)
     for command in filter(None, commands):
         arguments = Arguments(command, folder)
-        found.update(filter(is_own, [folder / command[0], *arguments.paths, *arguments.modules]))
-    import_roots = {project, project / "src", folder, *(path.parent for path in found)}
+        files |= {path for path in [folder / command[0], *arguments.paths, *arguments.modules] if _is_in(project, path)}
+    return with_imports(source, files)
+
+
+def with_imports(source: Source, files: set[Path]) -> set[Path]:
+    """Returns the files, and the project's own modules that they import. No code is run."""
+    project = project_root(source)
+    found = set(files)
+    import_roots = {project, project / "src", source.folder.resolve(), *(path.parent for path in found)}
     waiting = [path for path in found if path.suffix == ".py"]
     while waiting:
-        imported = {path for path in _possible_imports(waiting.pop(), import_roots) if is_own(path)} - found
+        imported = {path for path in _possible_imports(waiting.pop(), import_roots) if _is_in(project, path)} - found
         found |= imported
         waiting += imported
     return found
+
+
+def _is_in(project: Path, file: Path) -> bool:
+    is_installed = "site-packages" in file.parts or (file.parent.parent / "pyvenv.cfg").exists()
+    return file.is_relative_to(project) and os.path.isfile(file) and not is_installed  # noqa: PTH113
 
 
 def _possible_imports(file: Path, roots: set[Path]) -> Iterator[Path]:

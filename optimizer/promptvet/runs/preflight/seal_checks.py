@@ -5,9 +5,11 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
 
 from promptvet.cases.fields import steps_of, with_secret_goal
 from promptvet.cases.identity import expectation_hash
@@ -22,15 +24,27 @@ from promptvet.evaluation.scoring import Scoring
 from promptvet.notices import Notice, Warn
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
-from promptvet.runs.preflight.goal import attached_files, files_of, goal_of, project_root, relative_name
+from promptvet.runs.preflight.goal import (
+    attached_files,
+    file_hashes,
+    files_of,
+    goal_of,
+    project_root,
+    relative_name,
+    with_imports,
+)
 from promptvet.verdict.locks import was_ever_sealed
 from promptvet_metrics import Case
+from promptvet_metrics.custom import import_check
 from promptvet_metrics.records import digest
 
 # Limits on the search for leftovers: the cases and git objects to look at, a case's shortest phrase, and a file's size.
 MAX_SOUGHT = 200
 MIN_PHRASE_BYTES = 12
 MAX_SEARCHED_BYTES = 50_000_000
+
+Options = ParamSpec("Options")
+Loaded = TypeVar("Loaded")
 
 
 def check_can_give_verdict(experiment: Experiment) -> None:
@@ -62,20 +76,85 @@ def check_seal_not_lost(experiment: Path) -> None:
         raise InputError(Notice("sealing.missing", file=str(sealed_path(experiment))))
 
 
+class _ImportRefused(Exception):
+    """Carries an InputError past the code that collects an experiment's mistakes, so that loading stops at once."""
+
+
+def _only_sealed_code(source: Source) -> AbstractContextManager[None]:
+    """With the key, has the block raise InputError before it imports a file that is not as its holder sealed it.
+
+    A metric, a tool and a state function run in this very process, from the moment that their file is imported.
+    """
+    imported: set[Path] = set()
+
+    def check(file: Path) -> None:
+        if not holders_key() or file in imported:
+            return
+        if not sealed_path(source.path).exists():
+            check_seal_not_lost(source.path)
+            return
+        goal = require_seal(source.path).contents.goal
+        # These include the modules that were found only by running the code.
+        recorded = {path for name in goal if name.endswith(".py") and (path := source.folder / name).is_file()}
+        hashes = file_hashes(source, recorded | with_imports(source, {*imported, file}))
+        if changed := sorted(name for name, hashed in hashes.items() if goal.get(name) != hashed):
+            raise InputError(Notice("sealing.changed", file=str(source.path), changes=some(changed)))
+        imported.add(file)
+
+    return checking_imports(check)
+
+
+def loading_only_sealed_code(
+    load: Callable[Concatenate[Source, Options], Loaded],
+) -> Callable[Concatenate[Source, Options], Loaded]:
+    """Returns a function that runs `load` under `_only_sealed_code`."""
+
+    @wraps(load)
+    def checked(source: Source, /, *arguments: Options.args, **options: Options.kwargs) -> Loaded:
+        with _only_sealed_code(source):
+            return load(source, *arguments, **options)
+
+    return checked
+
+
+@contextmanager
+def checking_imports(check: Callable[[Path], None]) -> Iterator[None]:
+    """Calls `check`, which may raise InputError, before the block imports a user's file. An outer block's prevails."""
+
+    def refusing(file: Path) -> None:
+        try:
+            check(file)
+        except InputError as error:
+            raise _ImportRefused(error) from None
+
+    token = import_check.set(import_check.get() or refusing)
+    try:
+        yield
+    except _ImportRefused as refused:
+        raise refused.args[0] from None
+    finally:
+        import_check.reset(token)
+
+
 def goal_warnings(experiment: Experiment) -> Iterator[Notice]:
     """Yields what would bar a verdict on a sealed experiment, as far as that shows without the key."""
     path = experiment.source.path
     if file := read_sealed(path):
-        changed = [name for name, hashed in goal_of(experiment).items() if file.goal.get(digest(name)) != hashed]
+        changed = [name for name, hashed in _goal_now(experiment).items() if file.goal.get(digest(name)) != hashed]
         if changed:
             yield Notice("sealing.changed", file=str(path), changes=some(_most_exact(changed)))
 
 
 def changes_since(seal: Seal, experiment: Experiment) -> list[str]:
     """Returns the names of the parts of the goal that are not as they were sealed."""
-    changed = {name for name, _ in goal_of(experiment).items() ^ seal.contents.goal.items()}
+    changed = {name for name, _ in _goal_now(experiment).items() ^ seal.contents.goal.items()}
     lost = seal.contents.added.items() - case_hashes(experiment.cases.train).items()
     return _most_exact(sorted(changed)) + sorted(f'case "{case_id}"' for case_id, _ in lost)
+
+
+def _goal_now(experiment: Experiment) -> dict[str, str]:
+    with _only_sealed_code(experiment.source):
+        return goal_of(experiment)
 
 
 def case_hashes(cases: Sequence[Case]) -> dict[str, str]:
