@@ -118,6 +118,9 @@ def _as_score(result: Any, reference: str) -> Score:
 
 # --- Loading a function ---
 
+import_check: ContextVar[Callable[[Path], None] | None] = ContextVar("import_check", default=None)
+"""Is called with each file that `load_function` is about to import, and raises if that must not run."""
+
 
 def locate(reference: str, folder: Path) -> tuple[Path, str]:
     """Returns the path and the name in "file.py:function". Raises ValueError if it is malformed or has no file."""
@@ -131,6 +134,8 @@ def locate(reference: str, folder: Path) -> tuple[Path, str]:
 
 def load_function(path: Path, name: str) -> Callable[..., Any]:
     """Returns a function from a user's file, which can import the modules beside it. Raises ValueError."""
+    if check := import_check.get():
+        check(path)
     try:
         module = _import(path, path.read_bytes())
     except (Exception, SystemExit) as error:

@@ -21,6 +21,7 @@ from pydantic.json_schema import models_json_schema
 
 from promptvet.config.descriptions import WithDescriptions
 from promptvet.config.files import Document, parse_yaml, read_bytes, read_text, state_folder, to_yaml, write_files
+from promptvet.config.keys import holders_key
 from promptvet.config.literals import expressions_in
 from promptvet.config.objects import PYTHON_SUFFIX, Objects, Prompt, copy_of, file_name, is_in_python
 from promptvet.config.parts import (
@@ -248,8 +249,9 @@ def _validate(document: Document, keys: dict[str, Any]) -> Source:
     except ValidationError as error:
         for key_path, problem in explain(error, Settings):
             problems.append(f"{document.location(key_path)}: {dotted(key_path)}: {problem}")
-    # Loading stops here, so the mistakes in the metrics are reported now too.
-    if isinstance(document.value.get("metrics"), dict):
+    # Loading stops here, so the mistakes in the metrics are reported now too. But a Python metric would run, and
+    # the holder of a seal's key runs none that has not been checked against the seal.
+    if isinstance(document.value.get("metrics"), dict) and not holders_key():
         with problems.collect():
             read_metrics(document)
     raise InputError(*problems)

@@ -69,7 +69,7 @@ from promptvet.runs.preflight.experiment_checks import (
     check_scorable,
     check_tracking,
 )
-from promptvet.runs.preflight.seal_checks import check_seal_not_lost
+from promptvet.runs.preflight.seal_checks import check_seal_not_lost, loading_only_sealed_code
 from promptvet.runs.preflight.workspaces import with_parents
 from promptvet.verdict.holdout import Splitter
 from promptvet.verdict.locks import read_locks
@@ -97,6 +97,7 @@ def open_experiment(
         return load_experiment(source, lock, searching=searching, calling=calling, starting=starting, warn=warn)
 
 
+@loading_only_sealed_code
 def load_experiment(
     source: Source,
     lock: Lock,
@@ -342,6 +343,7 @@ class PartialExperiment:
         return entry.case
 
 
+@loading_only_sealed_code
 def open_partial_experiment(source: Source, warn: Warn) -> PartialExperiment:
     """Loads an experiment whose case files may be missing or empty, and saves the split of new cases in the lock file.
 
@@ -393,6 +395,7 @@ def case_reader(
     return CaseReader(settings.cases, folder, used, settings.agent.recorded, settings.goal_field, labels)
 
 
+@loading_only_sealed_code
 def check_cases(
     source: Source,
     baseline: Candidate,
