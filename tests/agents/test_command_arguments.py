@@ -14,8 +14,9 @@ from promptvet.config.loading import source_from
 from promptvet.config.parts import Parts
 from promptvet.config.settings import AgentSettings
 from promptvet.errors import CaseError
-from promptvet.evaluation.agents.command import CommandTransport, command_problems
+from promptvet.evaluation.agents.command import CommandTransport
 from promptvet.evaluation.agents.protocol import Checkout
+from promptvet.runs.preflight.command_checks import command_problems
 from promptvet_metrics import Case
 from support import PATIENCE_SECONDS
 

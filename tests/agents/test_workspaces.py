@@ -14,10 +14,11 @@ from promptvet.cases.reading import CaseEntry
 from promptvet.config.loading import read_metrics, read_source
 from promptvet.config.parts import left_out
 from promptvet.errors import CaseError
-from promptvet.evaluation.agents import command
-from promptvet.evaluation.agents.command import CommandTransport, command_problems
+from promptvet.evaluation.agents.command import CommandTransport
 from promptvet.evaluation.agents.protocol import Checkout, read_reply
 from promptvet.evaluation.agents.workspace import MAX_DIFF_CHARS, Workspaces, files_folders
+from promptvet.runs.preflight import command_checks
+from promptvet.runs.preflight.command_checks import command_problems
 from promptvet_metrics import Case, grade
 from support import PATIENCE_SECONDS, tickets
 
@@ -295,7 +296,7 @@ def test_a_mistake_is_reported_with_its_place(bench, settings, place):
 def test_a_conversation_a_large_workspace_and_tests_without_a_workspace_are_refused(bench, project, monkeypatch):
     (problem,) = bench.problems(CASE, Conversation("2", "hi", fields=CASE.fields))
     assert problem.startswith("cases.csv:3: ")
-    monkeypatch.setattr(command, "MAX_COPIED_BYTES", 1000)
+    monkeypatch.setattr(command_checks, "MAX_COPIED_BYTES", 1000)
     project.write("repo/large.txt", "x" * 1001)
     (problem,) = bench.problems()
     assert "1,000 bytes" in problem

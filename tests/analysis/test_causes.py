@@ -4,8 +4,9 @@ import pytest
 
 from fakes import attempt
 from promptvet.config.prompts import Candidate
+from promptvet.evaluation.diagnosis import diagnose
 from promptvet.evaluation.objectives import Objective
-from promptvet.evaluation.scoring import Scoring, diagnose
+from promptvet.evaluation.scoring import Scoring
 from promptvet.records import Evaluation, MetricResult, Step
 from promptvet_metrics import Case, Transcript
 from promptvet_metrics.text import Contains

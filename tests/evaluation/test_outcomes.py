@@ -1,6 +1,6 @@
 from fakes import attempt, evaluation_of, scoring_with
 from promptvet.evaluation.comparison import allowed_violations
-from promptvet.evaluation.scoring import summarize
+from promptvet.evaluation.summary import summarize
 from promptvet.records import CaseResult
 from promptvet_metrics import Case
 from promptvet_metrics.metric import MaxRate

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import promptvet
 from fakes import attempt, evaluation_of, scoring_with
-from promptvet.evaluation.scoring import summarize
+from promptvet.evaluation.summary import summarize
 from promptvet.records import CaseResult
 from promptvet.runs.journal.hiding import HiddenCases, is_hidden
 from promptvet.runs.journal.store import open_journal

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from fakes import attempt, evaluation_of, numbered, outcome, scoring_with
 from promptvet.config.prompts import Candidate
-from promptvet.evaluation.scoring import summarize
+from promptvet.evaluation.summary import summarize
 from promptvet.models.prices import Receipt
 from promptvet.notices import AS_DATA, Notice, say, to_data
 from promptvet.records import CaseResult, MetricResult, TurnResult, Usage

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from promptvet.config.literals import expressions_in, line_of, read_literal, with_literal, without_literals
+from promptvet.config.literals import expressions_in, literals_in, read_literal, with_literal, without_literals
 from promptvet.errors import InputError
 
 PY, YAML, JSON = Path("agent.py"), Path("bot.yaml"), Path("bot.json")
@@ -256,7 +256,7 @@ def test_reading_gives_the_exact_value_and_its_line():
     source = b'import x\n\ndef f():\n    """One.\n\n    Two \\d.\n    """\nA = inspect.cleandoc(" a ").strip()\n'
 
     assert read_literal(source, PY, "f.__doc__") == "One.\n\n    Two \\d.\n    "
-    assert (read_literal(source, PY, "A"), line_of(source, PY, "A")) == (" a ", 8)
+    assert (read_literal(source, PY, "A"), literals_in(source, PY)["A"].line) == (" a ", 8)
     assert read_literal(b"a:\n- b: c\n", YAML, "a[0].b") == "c"
 
 

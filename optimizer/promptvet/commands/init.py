@@ -10,8 +10,6 @@ file with the columns `question` and `label`, where the labels are short, it gue
       correct: {type: equals}
 
 Given source code, it tunes the prompts where they are (`init_source.py`). Given a skill, it sets up a coding agent.
-
-A slot is a placeholder in the prompt, such as `{{question}}`. A slice is a column by which results are broken down.
 """
 
 import os
@@ -27,6 +25,7 @@ from promptvet.cases.fields import OWN_FIELDS
 from promptvet.cases.files import Layout, case_file, header_key
 from promptvet.cases.reading import ANSWER_COLUMNS, INPUT_COLUMNS, columns_named
 from promptvet.config.files import encoding_option, read_bytes, read_text, to_json, to_yaml, write_files
+from promptvet.config.folders import relative_name
 from promptvet.config.literals import SUFFIXES, expressions_in, literals_in
 from promptvet.config.loading import SCHEMA_FILE, json_schema
 from promptvet.config.parts import KEY_MARK, SKILL_FILE, Files, Place, front_matter, read_part
@@ -209,7 +208,7 @@ class _Draft:
         return self._for_built_in_agent(place, content, export)
 
     def _path(self, path: Path, key: str = "") -> str:
-        return _relative_path(path, self.folder) + (KEY_MARK + key if key else "")
+        return relative_name(path, self.folder) + (KEY_MARK + key if key else "")
 
     def _name(self, file: Path) -> str:
         return self.folder.resolve().name if file.stem == "prompt" else file.stem
@@ -351,7 +350,7 @@ def _guess_from_cases(content: Content, path: Path, folder: Path, encoding: str)
         if name not in (input_name, *slots) and 1 < len(set(map(as_text, values))) <= max_values
     ]
     cases = {
-        "path": _relative_path(path, folder),
+        "path": relative_name(path, folder),
         "columns": {key: name for key, name in names.items() if key != name},
         "slices": slices,
         "encoding": None if encoding == "utf-8-sig" else encoding,
@@ -403,7 +402,3 @@ def _metrics_for_answers(answers: Sequence[Any], case_count: int) -> dict[str, A
     if all(isinstance(from_cell(answer), list) or len(as_text(answer)) <= MAX_SHORT_ANSWER_CHARS for answer in answers):
         return {"correct": {"type": "equals"}} | for_the_rest
     return {"correct": AGREEMENT_METRIC} | for_the_rest
-
-
-def _relative_path(path: Path, folder: Path) -> str:
-    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()

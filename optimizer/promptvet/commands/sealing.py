@@ -22,6 +22,7 @@ from promptvet.cases.reading import CaseEntry
 from promptvet.cases.sealed import Contents, Seal, SealedRow, holders_file, note_sealed_at, require_seal, sealed_path
 from promptvet.cases.split import CaseSet, excluding, with_their_groups
 from promptvet.config.files import read_bytes, read_text, write_files
+from promptvet.config.folders import relative_name
 from promptvet.config.keys import MIN_KEY_CHARS, Cipher, holders_key, key_withheld
 from promptvet.config.loading import AnyExperiment, Source, file_of, read_baseline, read_source
 from promptvet.config.prompts import Candidate
@@ -30,7 +31,7 @@ from promptvet.notices import Notice, Text, Warn, Warnings
 from promptvet.records import Record
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
-from promptvet.runs.preflight.goal import goal_of, relative_name
+from promptvet.runs.preflight.goal import goal_of
 from promptvet.runs.preflight.loading import (
     PartialExperiment,
     case_reader,
@@ -206,7 +207,7 @@ def _rows_of(experiment: Experiment, cases: Sequence[Case]) -> list[SealedRow]:
     source = experiment.source
     reader = case_reader(source, experiment.baseline, experiment.metrics)
     rows = [
-        SealedRow(id=reader.case(row).id, file=relative_name(path, source), values=row.values)
+        SealedRow(id=reader.case(row).id, file=relative_name(path, source.folder), values=row.values)
         for path in _case_files(source)
         for row in _rows_in(case_file(path, reader.layout))
     ]
@@ -280,13 +281,13 @@ def unseal(experiment: AnyExperiment) -> Unsealed:
 
 
 def _case_files(source: Source) -> list[Path]:
-    return case_reader(source, Candidate({}), {}).files([*train_patterns(source), *holdout_patterns(source)])
+    return case_reader(source, Candidate({}), {}).files(source.settings.cases.patterns)
 
 
 def _by_file(source: Source, rows: Sequence[SealedRow]) -> dict[CaseFile, list[SealedRow]]:
     """Groups rows by their case file. If the experiment no longer reads that, its last one takes its place."""
     layout = case_reader(source, Candidate({}), {}).layout
-    files = {relative_name(path, source): case_file(path, layout) for path in _case_files(source)}
+    files = {relative_name(path, source.folder): case_file(path, layout) for path in _case_files(source)}
     last = list(files.values())[-1]
     grouped = defaultdict(list)
     for row in rows:

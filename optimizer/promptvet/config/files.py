@@ -1,7 +1,5 @@
 """Reads and writes users' files, with size limits and with errors that name the file, the cause and the fix.
 
-The sections are: size limits, reading and writing, running git, JSON, and YAML.
-
 YAML is read more strictly than usual, because test cases are full of labels that only look like other types. `no`,
 `0123`, `12:30` and dates all stay text. A scalar is a number or a boolean only if JSON would write it the same way. One
 in between, such as `1.10`, `1e3` or `True`, is an `AsTyped` string until `as_json` converts it:
@@ -25,7 +23,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -79,6 +77,11 @@ def read_bytes(path: Path) -> bytes:
         raise InputError(Notice("file.missing", path=path)) from None
     except OSError as error:
         raise InputError(Notice("file.unreadable", path=path, cause=str(error.strerror))) from None
+
+
+def read_if_present(path: Path) -> bytes | None:
+    """Returns a file's content, or None if there is no such file."""
+    return read_bytes(path) if path.is_file() else None
 
 
 def read_text(path: Path, encoding: str = "utf-8-sig", advice: str = "") -> str:
@@ -214,6 +217,10 @@ class Git:
     def text(self, *arguments: str, why: str = "", text: str = "", env: Mapping[str, str] = {}) -> str:
         """Runs a command as `run` does, and returns its output as stripped text."""
         return os.fsdecode(self.run(*arguments, why=why, text=text, env=env)).strip()
+
+    def records(self, command: str, *arguments: str) -> list[str]:
+        """Returns what a command such as `ls-files` lists, with each file's name exactly as it is."""
+        return os.fsdecode(self.run(command, "-z", *arguments)).split("\0")[:-1]
 
 
 # --- JSON ---
@@ -356,8 +363,7 @@ class _YamlLimitError(yaml.MarkedYAMLError):
         super().__init__(None, None, problem, event.start_mark)  # type: ignore[arg-type]
 
 
-@dataclass(frozen=True)
-class _ExpandedSize:
+class _ExpandedSize(NamedTuple):
     """How large a value is once its aliases are written out."""
 
     values: int
@@ -365,8 +371,8 @@ class _ExpandedSize:
     depth: int
 
 
-class _BoundedLoader(yaml.SafeLoader):
-    """A loader that refuses deep nesting and alias bombs while it parses, before any value is built."""
+class _Loader(yaml.SafeLoader):
+    """Keeps scalars as they were typed. Refuses repeated keys and, before any value is built, alias bombs and depth."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -415,10 +421,6 @@ class _BoundedLoader(yaml.SafeLoader):
             raise _YamlLimitError(
                 Notice("file.many_aliases", values=MAX_ALIASED_VALUES, characters=MAX_FILE_BYTES), event
             )
-
-
-class _Loader(_BoundedLoader):
-    """A loader that keeps scalars as they were typed, and refuses repeated keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

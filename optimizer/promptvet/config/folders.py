@@ -70,9 +70,9 @@ def files_of(folder: Path, hidden: Collection[Path] = ()) -> dict[str, Entry]:
     return {entry.name: entry for entry in entries if not entry.is_folder and entry.path.name != "promptvet.json"}
 
 
-def folder_hash(folder: Path, hidden: Collection[Path] = ()) -> str:
+def folder_hash(folder: Path) -> str:
     """Returns a hash of all that a copy of a folder would hold."""
-    return hash_entries(entries_in(folder, hidden))
+    return hash_entries(entries_in(folder))
 
 
 def hash_entries(entries: Iterable[Entry], by_name: Collection[Path] = ()) -> str:
@@ -98,6 +98,11 @@ def copy_entries(entries: Iterable[Entry], root: Path, copy: Callable[[Path, Pat
             target.symlink_to(entry.link)
         else:
             copy(entry.path, target)
+
+
+def relative_name(path: Path, folder: Path) -> str:
+    """Returns a path from a folder, which is the same in every clone."""
+    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
 
 
 def is_under(path: Path, others: Collection[Path]) -> bool:
@@ -151,8 +156,7 @@ def ignored_in(folder: Path) -> set[Path]:
 def git_names(folder: Path, *options: str) -> set[Path]:
     """Returns what `git ls-files` lists in a folder, or nothing outside a repository."""
     with suppress(InputError):
-        listed = os.fsdecode(Git(folder, "git").run("ls-files", "-z", *options))
-        return {folder / name for name in listed.split("\0") if name}
+        return {folder / name for name in Git(folder, "git").records("ls-files", *options)}
     return set()
 
 

@@ -11,8 +11,6 @@ For example:
     >>> case = Case("1", "Hello", fields={"age": "20"})
     >>> JinjaSyntax().fill("{% if age > 18 %}Adult{% else %}Child{% endif %}: {{ input }}", case)
     'Adult: Hello'
-
-A "slot" is a `{{ expression }}` or a `{% tag %}`. When the optimiser rewrites a prompt, it must keep every slot.
 """
 
 import re
@@ -48,7 +46,6 @@ class JinjaSyntax(Syntax):
     description = "a Jinja template: each {{ expression }} and {% tag %} is filled in later"
 
     def names(self, text: str) -> dict[str, int]:
-        """Returns the variables that the template reads and does not set itself, each with its first line."""
         return dict(_compile(text).names)
 
     def slots(self, text: str) -> dict[str, str]:
@@ -72,7 +69,6 @@ class JinjaSyntax(Syntax):
         return slots
 
     def fill(self, text: str, case: Case) -> str:
-        """Returns the template rendered for a case. Raises TemplateFault if that fails or passes a limit."""
         compiled = _compile(text)
         # A template may change a list that it is given.
         values = deepcopy(self._values(compiled.names, case))

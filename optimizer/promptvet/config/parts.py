@@ -115,6 +115,10 @@ class Parts:
         parent = os.path.commonpath(parents) if parents else self.folder
         return {name: Path(os.path.relpath(self.place(name).file, parent)).as_posix() for name in names}
 
+    def paths(self) -> list[Path]:
+        """Returns the resolved path of each part's file or folder."""
+        return [self.place(part).file.resolve() for part in self.written]
+
     def whole_files(self) -> set[Path]:
         """Returns the resolved path of each part that is a whole file or a folder."""
         return {place.file.resolve() for place in map(self.place, self.written) if not place.key}
@@ -170,10 +174,10 @@ def read_part(part: str, place: Place, files: Files) -> dict[str, Content]:
     """Returns a part's content under its name or, for a folder, that of each text file. Raises InputError."""
     shown = files.name(place.file)
     if (paths := files.under(place.file)) is not None and not place.key:
-        texts = {f"{part}/{name}": text for name, text in _texts_in(place.file, paths, files)}
+        texts: dict[str, Content] = {f"{part}/{name}": text for name, text in _texts_in(place.file, paths, files)}
         if not texts:
             raise InputError(Notice("part.no_text_file", path=shown))
-        return dict(texts)
+        return texts
     if place.file.suffix in SOURCE_SUFFIXES and not place.key:
         fix = Notice("part.name_a_string", file=place.file.name, mark=KEY_MARK)
         if place.file.suffix != ".py":

@@ -8,7 +8,7 @@ and objects never change. A folder that is in no repository is read as one in wh
 import os
 import re
 import stat
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -73,11 +73,16 @@ class Repository:
         return name is not None and any(f"{name}/".startswith(f"{ignored}/") for ignored in self.ignored)
 
 
-def root_of(path: Path) -> Path | None:
-    """Returns the top folder of the repository that holds a path, if there is one."""
+def top_folder(path: Path, option: str, why: str = "") -> Path:
+    """Returns the root of the repository that holds a path, which need not exist. Raises InputError as `Git` does."""
     folder = next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.is_dir())
+    return Path(Git(folder, option).text("rev-parse", "--show-toplevel", why=why)).resolve()
+
+
+def root_of(path: Path) -> Path | None:
+    """Returns the `top_folder` of a path, if it is in a repository."""
     try:
-        return Path(Git(folder, "git").text("rev-parse", "--show-toplevel")).resolve()
+        return top_folder(path, "git")
     except InputError:
         return None
 
@@ -121,26 +126,26 @@ def _add_work_tree(repository: Repository, git: Git, prefix: str, is_left_out: C
     """Adds the files of the repository or, with a `prefix` such as "vendor/lib/", those of a submodule."""
     repository.object_folders.append(str(git.folder / git.text("rev-parse", "--git-path", "objects")))
     tracked = {}
-    for line in _names(git, "ls-files", "--stage"):
+    for line in git.records("ls-files", "--stage"):
         details, _, name = line.partition("\t")
         tracked[name] = Entry(*details.split()[:2])
     # Unlike `git diff` and `git status`, this does not refresh the user's index.
-    changed = set(_names(git, "diff-files", "--name-only", "--ignore-submodules"))
+    changed = set(git.records("diff-files", "--name-only", "--ignore-submodules"))
     # Git does not look at a file that is marked as "assume unchanged" or "skip worktree".
-    marked = [line[2:] for line in _names(git, "ls-files", "-v") if line[0] != "H"]
+    marked = [line[2:] for line in git.records("ls-files", "-v") if line[0] != "H"]
     changed |= {name for name in marked if os.path.lexists(git.folder / name)}
 
     others = ["ls-files", "--others", "--exclude-standard", *(f"--exclude={name}" for name in GENERATED_FOLDERS)]
-    untracked = _names(git, *others)
+    untracked = git.records(*others)
     if environments := [name.removesuffix("pyvenv.cfg") for name in untracked if name.endswith("/pyvenv.cfg")]:
         others += [f"--exclude=/{name}" for name in environments]
-        untracked = _names(git, *others)
+        untracked = git.records(*others)
     # Git lists another repository that lies within this one as a folder.
     nested = [name for name in untracked if name.endswith("/")]
     repository.ignored += [
-        prefix + name.rstrip("/") for name in _names(git, *others, "--ignored", "--directory") + nested
+        prefix + name.rstrip("/") for name in git.records(*others, "--ignored", "--directory") + nested
     ]
-    folders = [name for name in _names(git, *others, "--directory") if name.endswith("/") and name not in nested]
+    folders = [name for name in git.records(*others, "--directory") if name.endswith("/") and name not in nested]
     repository.untracked_folders += [prefix + name for name in folders if not is_left_out(prefix + name.rstrip("/"))]
     repository.untracked |= {prefix + name for name in untracked}
 
@@ -152,10 +157,6 @@ def _add_work_tree(repository: Repository, git: Git, prefix: str, is_left_out: C
     new = _hash_files(git, [name for name in [*changed, *untracked] if not is_left_out(prefix + name)])
     repository.tree |= {prefix + name: entry for name, entry in new.items()}
     repository.uncommitted |= {prefix + name for name, entry in new.items() if entry != tracked.get(name)}
-
-
-def _names(git: Git, command: str, *arguments: str) -> list[str]:
-    return os.fsdecode(git.run(command, "-z", *arguments)).split("\0")[:-1]
 
 
 def _hash_files(git: Git, names: list[str], *options: str) -> Tree:
@@ -233,7 +234,7 @@ class Revision(Files):
 
     @cached_property
     def _entries(self) -> Tree:
-        lines = (line.partition("\t") for line in _names(self._git, "ls-tree", "-r", self.commit))
+        lines = (line.partition("\t") for line in self._git.records("ls-tree", "-r", self.commit))
         return {name: Entry(*details.split()[::2]) for details, _, name in lines}
 
     def _submodule(self, name: str) -> "Revision | None":
@@ -300,8 +301,8 @@ class Store:
 
     def check_out(self, tree_hash: str, folder: Path, index: Path) -> None:
         """Makes a folder hold exactly a tree. Given the same `index` again, it writes only the files that differ."""
-        variables: Mapping[str, str] = {"GIT_WORK_TREE": str(folder), "GIT_INDEX_FILE": str(index)}
-        git = replace(self.git, folder=folder, variables={**self.git.variables, **variables})
+        variables = {**self.git.variables, "GIT_WORK_TREE": str(folder), "GIT_INDEX_FILE": str(index)}
+        git = replace(self.git, folder=folder, variables=variables)
         if index.exists():
             git.run("clean", "-ffdxq")
         git.run("read-tree", "--reset", "-u", tree_hash)

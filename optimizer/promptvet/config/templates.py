@@ -18,7 +18,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from string import Formatter
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from promptvet.errors import CaseError, at
 from promptvet.notices import Notice
@@ -81,7 +81,7 @@ class Syntax(ABC):
 
     @abstractmethod
     def literal(self, text: str) -> str:
-        """Returns the text between the slots, as the model reads it."""
+        """Returns the text as the model reads it, with a space in place of each slot."""
 
     def unescaped(self, text: str) -> Iterator[tuple[int, str]]:
         """Yields each stretch of fixed text that its author has not marked as literal, as (first line, text)."""
@@ -127,7 +127,6 @@ class PlainSyntax(Syntax):
     description = ""
 
     def names(self, text: str) -> dict[str, int]:
-        """Returns the name in each `{{name}}`, with its first line."""
         first_lines: dict[str, int] = {}
         for number, line in enumerate(text.split("\n"), 1):
             for name in PLACEHOLDER.findall(line):
@@ -152,7 +151,6 @@ class PlainSyntax(Syntax):
         return text
 
     def literal(self, text: str) -> str:
-        """Returns the text with a space in place of each slot."""
         return PLACEHOLDER.sub(" ", text)
 
 
@@ -173,7 +171,6 @@ class FormatSyntax(Syntax):
     description = "a template for Python's str.format: {name} is filled in later, and a literal brace is written twice"
 
     def names(self, text: str) -> dict[str, int]:
-        """Returns the variables in the slots and in their format specs, each with its first line."""
         first_lines: dict[str, int] = {}
         for segment in _segments(text):
             for name in segment.names:
@@ -181,7 +178,6 @@ class FormatSyntax(Syntax):
         return first_lines
 
     def slots(self, text: str) -> dict[str, str]:
-        """Returns each slot exactly as it is written."""
         return {segment.slot: segment.slot for segment in _segments(text) if segment.slot}
 
     def fill(self, text: str, case: Case) -> str:
@@ -197,11 +193,9 @@ class FormatSyntax(Syntax):
         return "".join(pieces)
 
     def escape(self, text: str) -> str:
-        """Returns the text with its braces doubled."""
         return text.replace("{", "{{").replace("}", "}}")
 
     def literal(self, text: str) -> str:
-        """Returns the text with single braces, and a space in place of each slot."""
         return "".join(f"{segment.literal} " if segment.slot else segment.literal for segment in _segments(text))
 
     def unescaped(self, text: str) -> Iterator[tuple[int, str]]:
@@ -219,8 +213,7 @@ class FormatSyntax(Syntax):
             raise TemplateFault(segment.line, at(f"{segment.slot}: {type(error).__name__}", str(error))) from None
 
 
-@dataclass(frozen=True)
-class _Segment:
+class _Segment(NamedTuple):
     """A stretch of a `str.format` template: literal text, and then one slot as written, or "" if none follows.
 
     `line` is the line that the slot is on, and `names` are the variables that it reads.
@@ -317,8 +310,7 @@ _FORMAT_SLOT = _LATEX_COMMAND + r"|(?<![{$])\{(?P<variable>[^\W\d]\w*)(?:\.\w+|\
 _JSON_WITH_DOUBLED_BRACES = r'\{\{\s*"[^"\n]{1,200}"\s*:'
 
 
-@dataclass(frozen=True)
-class Sign:
+class Sign(NamedTuple):
     """Evidence of another syntax: the text `written` would reach the model unchanged, but is markup in `template`."""
 
     written: str
@@ -367,8 +359,7 @@ _FOREIGN_SLOT = re.compile(
 _VARIABLE_IN_TAG = re.compile(r""""[^"]*"|'[^']*'|(?<=[\w\])])\.\w+|\|\s*\w+|([^\W\d]\w*)""")
 
 
-@dataclass(frozen=True)
-class RawSlot:
+class RawSlot(NamedTuple):
     """A slot for the field `name` that would reach the model as it is `written`. `template` would fill it, if any."""
 
     written: str

@@ -1,15 +1,11 @@
 """Compares two evaluations case by case: their scores with `compare`, and their vetoes with `count_vetoes`.
 
-An evaluation is one candidate prompt's results on a set of cases, and the objective is the figure being optimised, such
-as the mean score. The search, the verdict, the CI gate and the report all compare here, so they agree on what a change
-did:
+The search, the verdict, the CI gate and the report all compare here, so they agree on what a change did:
 
     paired = compare(baseline, challenger, objective)
     paired.gain           # 0.25
     paired.fixed          # ["case-3", "case-7"]
     paired.differences()  # [0.0, 0.0, 1.0, ...]
-
-A veto is a metric that no score can outweigh. It is broken when it has more violations than its rule allows.
 """
 
 import math
@@ -48,7 +44,6 @@ class Pair(NamedTuple):
 
     @property
     def id(self) -> str:
-        """The case's id."""
         return self.after.case.id
 
 
@@ -158,12 +153,8 @@ def compare(before: Evaluation, after: Evaluation, objective: Objective, *, erro
     """
     pairs = []
     for case_id, new in after.results.items():
-        old = before.results.get(case_id)
-        if not old:
-            continue
-        if old.error and errors_tie:
-            new = _tied_on_errors(old, new)
-        pairs.append(Pair(old, new))
+        if old := before.results.get(case_id):
+            pairs.append(Pair(old, _tied_on_errors(old, new) if old.error and errors_tie else new))
     return Paired(pairs, objective)
 
 

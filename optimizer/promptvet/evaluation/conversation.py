@@ -1,13 +1,10 @@
 """Plays a multi-turn conversation with the agent. The evaluator uses it for each attempt at such a case.
 
 There are two kinds. In a `Dialogue`, the case scripts the user's turns. In a `Simulation`, a model plays the user and
-pursues the case's goal. The file has `Dialogue` first, then the simulated user, then helpers that both share.
+pursues the case's goal.
 
 Both kinds keep two lists of messages. The history is what the agent is sent on its next turn, in the agent's own
 format. The transcript is what the metrics read, in OpenAI's chat format.
-
-A mark is one metric's score for one reply, with its pass or fail and its reason. A step is one reply of the agent with
-its marks. A veto is a metric that must always pass. A grade is the total of a case's marks.
 """
 
 import re
@@ -227,7 +224,6 @@ class OneTurnUser:
     """A stand-in user that calls no model. It says hello if the case has no input, and leaves after one reply."""
 
     def say(self, case: SimulatedCase, history: list[Message], attempt: int) -> UserTurn:
-        """Returns a greeting at the start, and nothing after it."""
         return UserTurn("" if history else greeting(case))
 
 

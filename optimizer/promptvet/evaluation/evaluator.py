@@ -1,12 +1,9 @@
 """Runs candidates on test cases concurrently, and scores their replies.
 
-A candidate is a prompt with its model and parameters, the agent is whatever answers a case with that prompt, and an
-attempt is one run of one case. `runs/session.py` builds one `Evaluator` for each command:
+`runs/session.py` builds one `Evaluator` for each command:
 
     before, after = evaluator.evaluate([(baseline, cases), (challenger, cases)])
     after.results["case-3"].score  # 1.0
-
-The file holds a thread `Pool`, then the `Evaluator`, then `_AttemptRunner`, which makes a single attempt.
 """
 
 import itertools

@@ -1,8 +1,7 @@
 """Objectives: the one figure that the search maximises and the verdict tests.
 
 `build_objective` makes one from the experiment's `objective` key. Most objectives are a mean over cases, and one case's
-contribution to that mean is called its "point". `Recall` and `MacroF1` are for classifiers. An objective can also add a
-veto, which is a hard rule that no score can outweigh.
+contribution to that mean is called its "point". `Recall` and `MacroF1` are for classifiers.
 """
 
 from collections.abc import Iterable, Sequence

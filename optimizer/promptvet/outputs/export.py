@@ -1,11 +1,8 @@
 """Delivers a run's winner, for `promptvet export`: to where its parts came from, to a folder, or to a new git branch.
 
-The winner is the candidate that was tested against the baseline, the user's original prompt. A veto is a metric that no
-answer may fail, and a breach records a veto that the winner failed.
-
 This file decides whether a winner may be exported, and which export a check is about. `export_patch.py` works out the
 changes, `export_manifest.py` records and checks them, `export_branch.py` commits them, and `yaml_edits.py` keeps the
-comments in YAML. The last section here chooses the keys that `--update-experiment` sets.
+comments in YAML.
 """
 
 import glob
@@ -17,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.lock import lock_path
-from promptvet.config.files import as_json, decode, parse_yaml, read_bytes, read_text
+from promptvet.config.files import as_json, decode, parse_yaml, read_bytes, read_if_present, read_text
 from promptvet.config.literals import literals_in, source_code, with_literal, without_literals
 from promptvet.config.loading import MANIFEST, Source, read_source
 from promptvet.config.parts import Parts, Place, holds
@@ -40,7 +37,6 @@ from promptvet.outputs.export_manifest import (
     place_at,
     possible_hashes,
     read_exports,
-    read_if_present,
 )
 from promptvet.outputs.export_patch import Patch, places_from, places_in
 from promptvet.outputs.wording import listed
@@ -302,10 +298,8 @@ def _uncommitted_code(run: Run, source: Parts, branch: Branch) -> list[Path]:
     settings = _current_settings(run)
     if not settings or not settings.agent.is_code or not experiment.is_relative_to(branch.root):
         return []
-    cases = settings.cases
-    patterns = [*cases.path, *cases.train, *(cases.holdout if isinstance(cases.holdout, list) else [])]
-    names = [MANIFEST, *patterns]
-    for pattern in patterns:
+    names = [MANIFEST, *settings.cases.patterns]
+    for pattern in settings.cases.patterns:
         names += glob.glob(pattern, root_dir=experiment.parent, recursive=True)  # noqa: PTH207 (may be absolute)
     places = [source.place(part) for part in source.written]
     expected = [lock_path(experiment), *(experiment.parent / name for name in names)]

@@ -1,25 +1,23 @@
 """Commits an export on a new git branch, for `export --git-branch`, and words the commit's message."""
 
 import hashlib
-import os
 import stat
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from promptvet.config.files import Git
+from promptvet.config.files import Git, read_if_present
 from promptvet.config.parts import Files
+from promptvet.config.repository import FILE_MODE, PROGRAM_MODE, top_folder
 from promptvet.errors import ExportRefused, InputError
 from promptvet.notices import Notice
-from promptvet.outputs.export_manifest import Manifest, read_if_present
+from promptvet.outputs.export_manifest import Manifest
 from promptvet.outputs.wording import is_worded_neutrally
 from promptvet.results import OptimizeResult, VetResult
 from promptvet_metrics.records import as_text, one_line
 
 BRANCH_OPTION = "--git-branch"
-GIT_FILE_MODE = "100644"
-GIT_PROGRAM_MODE = "100755"
 COMMIT_MESSAGE_WIDTH = 72
 
 
@@ -32,12 +30,7 @@ class Branch(Files):
     """
 
     def __init__(self, folder: Path, name: str) -> None:
-        target = folder.resolve()
-        nearest_existing = next(path for path in (target, *target.parents) if path.is_dir())
-        root = Git(nearest_existing, BRANCH_OPTION).text(
-            "rev-parse", "--show-toplevel", why=Notice("git.no_repository", folder=folder)
-        )
-        self.root = Path(root).resolve()
+        self.root = top_folder(folder, BRANCH_OPTION, why=Notice("git.no_repository", folder=folder))
         self._name = name
         self._git = git = Git(self.root, BRANCH_OPTION)
         self._parent = git.text("rev-parse", "--verify", "HEAD", why=Notice("git.no_commit"))
@@ -48,7 +41,7 @@ class Branch(Files):
         self._modes: dict[str, str] = {}
         self._blobs: dict[str, str] = {}
         self._contents: dict[str, bytes] = {}
-        for entry in self._records("ls-tree", "-r", "-t", "-z", self._parent):
+        for entry in git.records("ls-tree", "-r", "-t", self._parent):
             details, _, file = entry.partition("\t")
             self._modes[file], _, self._blobs[file] = details.split()
 
@@ -57,7 +50,7 @@ class Branch(Files):
         name = self._name_of(path.resolve())
         if name not in self._blobs:
             return None
-        if self._modes[name] not in (GIT_FILE_MODE, GIT_PROGRAM_MODE):
+        if self._modes[name] not in (FILE_MODE, PROGRAM_MODE):
             raise ExportRefused(Notice("export_error.not_a_file", path=name))
         if name not in self._contents:
             # Most files are unedited, and asking git for each one of a large folder would take seconds.
@@ -78,13 +71,14 @@ class Branch(Files):
         """Returns the regular files at any depth of a folder in HEAD, or None if it has none."""
         name = self._name_of(path.resolve())
         prefix = "" if name == "." else f"{name}/"
-        files = [file for file, mode in self._modes.items() if mode in (GIT_FILE_MODE, GIT_PROGRAM_MODE)]
+        files = [file for file, mode in self._modes.items() if mode in (FILE_MODE, PROGRAM_MODE)]
         return [path / file.removeprefix(prefix) for file in files if file.startswith(prefix)] or None
 
     def uncommitted(self) -> list[Path]:
         """Returns the tracked files that differ from HEAD."""
-        # Without the first option, git would refresh the user's index.
-        status = self._records("--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", "-uno")
+        # Otherwise git would refresh the user's index.
+        git = Git(self.root, BRANCH_OPTION, {"GIT_OPTIONAL_LOCKS": "0"})
+        status = git.records("status", "--porcelain", "--no-renames", "-uno")
         return [self.root / line[len("XY ") :] for line in status]
 
     def commit(self, changes: Mapping[Path, bytes | None], modes: Mapping[Path, int], message: str) -> str:
@@ -98,9 +92,9 @@ class Branch(Files):
             entries = []
             for path, content in changes.items():
                 name = self._name_of(path)
-                mode = self._modes.get(name, GIT_FILE_MODE)
+                mode = self._modes.get(name, FILE_MODE)
                 if path in modes:
-                    mode = GIT_PROGRAM_MODE if modes[path] & stat.S_IXUSR else GIT_FILE_MODE
+                    mode = PROGRAM_MODE if modes[path] & stat.S_IXUSR else FILE_MODE
                 if content is None:
                     entries.append(f"0 {self._blobs[name]}\t{name}\0")
                 else:
@@ -132,9 +126,6 @@ class Branch(Files):
             if not any((self.root / folder / ".git").exists() for folder in (name, *name.parents) if folder.name):
                 return name.as_posix()
         raise InputError(Notice("export_error.other_repository", path=path, root=self.root, option=BRANCH_OPTION))
-
-    def _records(self, *arguments: str) -> list[str]:
-        return os.fsdecode(self._git.run(*arguments)).split("\0")[:-1]
 
 
 def _blob_hash(content: bytes) -> str:

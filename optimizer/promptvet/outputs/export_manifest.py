@@ -18,7 +18,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from promptvet.config.files import decode, parse_json, read_bytes, state_folder, to_json, write_files
+from promptvet.config.files import decode, parse_json, read_bytes, read_if_present, state_folder, to_json, write_files
 from promptvet.config.loading import MANIFEST
 from promptvet.config.parts import KEY_MARK, MAX_FOLDER_FILES, Files, Place, content_in, read_part
 from promptvet.config.prompts import text_of
@@ -180,11 +180,6 @@ def possible_hashes(content: bytes | None, place: Place) -> set[str]:
         return {sha256(text_of(content_in(content, place)).encode())}
     except InputError:
         return set()
-
-
-def read_if_present(path: Path) -> bytes | None:
-    """Returns a file's content, or None if there is no such file."""
-    return read_bytes(path) if path.is_file() else None
 
 
 def _read_log() -> list[LoggedExport]:

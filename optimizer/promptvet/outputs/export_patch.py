@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from promptvet.config.files import read_bytes, write_files
+from promptvet.config.files import read_bytes, read_if_present, write_files
 from promptvet.config.folders import files_of
 from promptvet.config.parts import KEY_MARK, NEVER_TUNED, Files, Parts, Place, content_in, holds
 from promptvet.config.prompts import Content, text_of
@@ -24,7 +24,6 @@ from promptvet.outputs.export_manifest import (
     name_in,
     place_at,
     possible_hashes,
-    read_if_present,
     sha256,
     text_files,
     text_hash,

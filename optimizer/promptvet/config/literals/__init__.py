@@ -60,11 +60,6 @@ def expressions_in(source: bytes, path: Path, key: str) -> list[str]:
     return list(_literal(source, path, key).expressions)
 
 
-def line_of(source: bytes, path: Path, key: str) -> int:
-    """Returns the line on which the string starts."""
-    return _literal(source, path, key).line
-
-
 def without_literals(source: bytes, path: Path, keys: Iterable[str]) -> bytes:
     """Returns the rest of the file, to be hashed. It is the same whatever texts `with_literal` has written there.
 

@@ -27,7 +27,6 @@ _QUOTES = ('"', "'", '"""', "'''")
 _MAX_PIECES = 150
 _LINE_END = re.compile(r"\r\n?|\n")
 
-_NO_DOCSTRING = Notice("literal.no_docstring")
 _NO_DESCRIPTION = Notice("literal.no_description")
 
 _String = cst.SimpleString | cst.FormattedString
@@ -56,8 +55,7 @@ def parse_python(code: str, path: Path) -> cst.Module:
 def find_in_python(code: str, path: Path) -> Found:
     """Returns what each name is set to. Raises InputError if the file is not valid Python."""
     try:
-        module = parse_python(code, path)
-        return _Finder(module, code).found
+        return _Finder(parse_python(code, path), code).found
     except RecursionError:
         raise InputError(Notice("literal.too_many_pieces", path=path)) from None
 
@@ -135,20 +133,19 @@ class _Finder:
             pieces = _pieces(first.value)
             if pieces and all(isinstance(piece, cst.SimpleString) for piece in pieces):
                 return self._value(first.value)
-        return self._refusal(scope, _NO_DOCSTRING)
+        return self._refusal(scope, Notice("literal.no_docstring"))
 
     def _assignment(self, statement: cst.CSTNode, target: cst.CSTNode, key: str, in_class: bool) -> None:
         if isinstance(statement, cst.Import | cst.ImportFrom):
             self._add(key, self._refusal(statement, Notice("literal.imported")))
             return
-        is_assigned_whole = isinstance(statement, cst.Assign) and any(target is one.target for one in statement.targets)
-        if not isinstance(statement, cst.Assign | cst.AnnAssign) or not (
-            is_assigned_whole or isinstance(statement, cst.AnnAssign)
-        ):
+        is_unpacked = isinstance(statement, cst.Assign) and all(target is not one.target for one in statement.targets)
+        if is_unpacked or not isinstance(statement, cst.Assign | cst.AnnAssign):
             self._add(key, self._refusal(target, Notice("literal.computed")))
             return
         value = statement.value
-        fields = [call for call in (value, *_annotated(statement)) if isinstance(call, cst.Call) and _is_field(call)]
+        calls = [call for call in (value, *_annotated(statement)) if isinstance(call, cst.Call)]
+        fields = [call for call in calls if last_name(call) in FIELD_FUNCTIONS]
         descriptions = [
             arg.value for call in fields for arg in call.args if last_name(arg.keyword) in _DESCRIPTION_KEYWORDS
         ]
@@ -250,10 +247,6 @@ def _annotated(statement: cst.CSTNode) -> list[cst.BaseExpression]:
     if not isinstance(annotation, cst.Subscript) or last_name(annotation.value) != "Annotated":
         return []
     return [item.slice.value for item in annotation.slice[:0:-1] if isinstance(item.slice, cst.Index)]
-
-
-def _is_field(call: cst.Call) -> bool:
-    return last_name(call) in FIELD_FUNCTIONS
 
 
 def _unwrapped(node: cst.BaseExpression) -> cst.BaseExpression:

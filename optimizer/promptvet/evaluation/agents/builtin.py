@@ -1,14 +1,11 @@
 """Checks an experiment's agent, and defines the agents that promptvet provides.
 
-An agent runs a candidate (the prompts, model and parameters under test) on one case, and returns a transcript. A run
-calls `check_agent` before it starts, and then opens the class that the `agent` settings choose:
+A run calls `check_agent` before it starts, and then opens the class that the `agent` settings choose:
 
 - `BuiltinAgent`, the default, sends the prompt to the model. A `Toolbox` answers the model's tool calls.
 - `JudgeAgent` uses the prompt as a judge's rubric, so that a rubric can be optimised.
 - `RecordedAgent` replays replies that are stored in the cases.
 - `ExternalAgent`, in `external.py`, calls the user's own function, command or URL.
-
-The rest of the file has the first three, in that order, each followed by its helpers.
 """
 
 import inspect
@@ -94,7 +91,7 @@ def _toolbox(source: Source) -> "Toolbox":
 
 
 @dataclass(frozen=True)
-class BuiltinAgent:
+class BuiltinAgent(Agent):
     """An agent that sends the prompt to the model, and answers its tool calls until it stops or `max_steps` is up.
 
     "Provider data" is what a provider needs back with the results of tool calls, such as the model's signed reasoning.
@@ -153,9 +150,6 @@ class BuiltinAgent:
             data={"called": [call.name for call in calls_in(added)]} if tools else {},
             truncated=transcript.truncated or (bool(calls) and self.max_steps > 1),
         )
-
-    def close(self) -> None:
-        """Does nothing, as the gateway owns the connections."""
 
     def _opening(self, prompt: Content, case: Case) -> list[Message]:
         """Returns the first request. A slot takes only text, so any image that it has left behind comes at the end."""
@@ -226,10 +220,8 @@ def _with_valid_arguments(message: Message) -> Message:
     calls = []
     for call in message["tool_calls"]:
         arguments = from_json(call.get("function", {}).get("arguments", "{}"))
-        if isinstance(arguments, dict):
-            calls.append(call)
-        else:
-            calls.append({**call, "function": {**call["function"], "arguments": "{}"}})
+        is_valid = isinstance(arguments, dict)
+        calls.append(call if is_valid else {**call, "function": {**call["function"], "arguments": "{}"}})
     return {**message, "tool_calls": calls}
 
 
@@ -362,7 +354,7 @@ def _state_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
 
 
 @dataclass(frozen=True)
-class JudgeAgent:
+class JudgeAgent(Agent):
     """An agent that judges the answer in each case's `field`, with the prompt as its rubric.
 
     It sends exactly what `llm-rubric` will send with the exported rubric.
@@ -392,12 +384,9 @@ class JudgeAgent:
         verdict = "pass" if score.value else "fail"
         return replace(combined(replies or [answer]), output=verdict, data={"reason": score.reason})
 
-    def close(self) -> None:
-        """Does nothing, as the gateway owns the connections."""
-
 
 @dataclass(frozen=True)
-class RecordedAgent:
+class RecordedAgent(Agent):
     """An agent that makes no call: it replays the reply that each case holds in `field`."""
 
     field: str
@@ -418,9 +407,6 @@ class RecordedAgent:
         if called and not calls_in(messages):
             messages = [{"role": "assistant", "tool_calls": _as_call_list(called)}, *messages]
         return replace(transcript, messages=messages, data=transcript.data or rest)
-
-    def close(self) -> None:
-        """Does nothing, as it opens nothing."""
 
 
 def _with_calls_from_text(transcript: Transcript) -> list[Message]:

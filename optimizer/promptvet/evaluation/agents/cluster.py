@@ -1,8 +1,7 @@
 """Runs the user's agent and metrics on a Ray cluster, when the experiment's `run.executor` asks for one.
 
 Only the user's code runs remotely. The budget, the retries and the stored results stay in the driver: the process that
-the user started. Each driver thread has its own `Host`, a Ray actor, which opens a transport (the object that calls the
-agent; see `external.py`) on its node:
+the user started. Each driver thread has its own `Host`, a Ray actor, which opens a transport on its node:
 
     ExternalAgent -> RemoteTransport -> Cluster.ask -> Host -> PythonTransport or CommandTransport
 """
@@ -78,7 +77,7 @@ class Cluster:
             ray.shutdown()
 
 
-class RemoteTransport:
+class RemoteTransport(Transport):
     """A transport that passes each request to the calling thread's host."""
 
     def __init__(self, cluster: Cluster, open_transport: Callable[[], Transport], files: list[Path]) -> None:
@@ -87,15 +86,10 @@ class RemoteTransport:
         self._file_hashes = {path: _file_hash(path) for path in files}
 
     def prepare(self) -> None:
-        """Starts the agent on this thread's host."""
         self._cluster.ask("prepare", self._open_transport, self._file_hashes, timeout=START_SECONDS)
 
     def send(self, request: Any, case: Case) -> Any:
-        """Returns the reply of the agent on this thread's host."""
         return self._cluster.ask("send", request, case)
-
-    def close(self) -> None:
-        """Does nothing, as the cluster closes its hosts."""
 
 
 class Host:
@@ -116,7 +110,6 @@ class Host:
         self._transport.prepare()
 
     def send(self, request: Any, case: Case) -> Any:
-        """Returns the agent's reply."""
         assert self._transport
         return self._transport.send(request, case)
 
@@ -131,7 +124,6 @@ class Host:
             raise MetricError(f"{type(error).__name__}: {error}") from None
 
     def close(self) -> None:
-        """Ends the agent, if it was started."""
         if self._transport:
             self._transport.close()
 

@@ -7,7 +7,6 @@ that is no longer in use is reset, and goes to the next candidate.
 All of them are in a `Scratch` folder, which is removed after the run or, after a kill, by the next run or `clean`.
 """
 
-import os
 import secrets
 import shutil
 import threading
@@ -20,7 +19,8 @@ from tempfile import gettempdir
 
 from filelock import FileLock, Timeout
 
-from promptvet.config.files import Git
+from promptvet.config.files import Git, read_if_present
+from promptvet.config.folders import unlock
 from promptvet.config.loading import Source
 from promptvet.config.parts import SOURCE_SUFFIXES
 from promptvet.config.prompts import Candidate
@@ -85,7 +85,6 @@ class Scratch:
         return self._folder
 
     def close(self) -> None:
-        """Removes the folder."""
         with self._lock:
             self._is_closed = True
             if self._file_lock.is_locked:
@@ -110,11 +109,7 @@ def _lock_of(folder: Path) -> FileLock:
 def _remove(folder: Path, lock: FileLock) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     # What is left lies in folders that an agent has made read-only.
-    for parent, children, _ in os.walk(folder):
-        for child in (Path(parent, name) for name in children):
-            if not child.is_symlink():
-                with suppress(OSError):
-                    child.chmod(0o700)
+    unlock(folder)
     shutil.rmtree(folder, ignore_errors=True)
     lock.release()
     Path(lock.lock_file).unlink(missing_ok=True)
@@ -223,7 +218,8 @@ class Copies:
         files = {name: version.source.parts.place(name).file.resolve() for name in changes}
         changes = {name: changes[name] for name, file in files.items() if file.is_relative_to(checkout.root)}
         self._link(checkout, version.tree, files.values())
-        slot.patched = _apply(version.source.parts.patch(changes, lambda path: _read(checkout.path(path))), checkout)
+        patch = version.source.parts.patch(changes, lambda path: read_if_present(checkout.path(path)))
+        slot.patched = _apply(patch, checkout)
 
     def _link(self, checkout: Checkout, tree: Tree, patched: Collection[Path]) -> None:
         """Links the ignored paths into the copy, and points the repository's own links at the copy."""
@@ -269,10 +265,6 @@ def _linked_packages(repository: Repository) -> set[Path]:
         for link in filter(Path.is_symlink, entries)
         if repository.name_of(link) and not repository.is_ignored(link)
     }
-
-
-def _read(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
 
 
 def _apply(patch: Mapping[Path, bytes | None], checkout: Checkout) -> list[Path]:

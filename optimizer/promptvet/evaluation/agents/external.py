@@ -1,8 +1,7 @@
 """Calls the user's own agent: a Python function, a command or a URL.
 
-`ExternalAgent` builds a JSON request from a candidate (the prompts, model and parameters under test) and a case. It
-makes the call through the gateway, which caches, budgets and retries it. A `Transport`, of which there is one for each
-kind of agent, delivers the request. A request looks like this:
+`ExternalAgent` builds a JSON request from a candidate and a case, and makes the call through the gateway, which caches,
+budgets and retries it. A `Transport`, of which there is one for each kind of agent, delivers the request:
 
     {"prompts": {"system": "Route the ticket."}, "model": {"name": "openai/gpt-4o", "base_url": null}, "params": {},
      "messages": [{"role": "user", "content": "I was charged twice"}], "vars": {"plan": "pro"}}
@@ -28,6 +27,7 @@ from promptvet.errors import CaseError, EvaluationError, InputError, TimedOut, T
 from promptvet.evaluation.agents.command import CommandTransport
 from promptvet.evaluation.agents.copies import Code, Copies, Scratch
 from promptvet.evaluation.agents.protocol import (
+    Agent,
     Checkout,
     State,
     Transport,
@@ -57,7 +57,7 @@ if TYPE_CHECKING:
 TRANSIENT_STATUSES = (429, 502, 503, 504)
 
 
-class ExternalAgent:
+class ExternalAgent(Agent):
     """The user's own agent, called through the gateway. With `code`, a candidate runs the version that it names."""
 
     def __init__(
@@ -81,8 +81,7 @@ class ExternalAgent:
         """By a candidate's id, a hash of its code that takes the place of `agent.version`."""
         self._transports: dict[str, Transport] = {}
         with ExitStack() as stack:
-            scratch = stack.enter_context(closing(Scratch()))
-            self._scratch = scratch
+            self._scratch = scratch = stack.enter_context(closing(Scratch()))
             for name, version in self._versions.items():
                 if version.settings.agent.workspace:
                     self._workspaces[name] = Workspaces(version, scoring.metrics_for, hidden, scratch.folder)
@@ -217,8 +216,7 @@ def transport_opener(
 
 
 def _files_named_in(command: Sequence[str], folder: Path) -> list[Path]:
-    files = [path for path in folder.iterdir() if path.is_file()]
-    return [file for file in files if file.name in command or f"./{file.name}" in command]
+    return [path for path in folder.iterdir() if path.is_file() and {path.name, f"./{path.name}"} & set(command)]
 
 
 def _guess_worst_usd(model: Model | None, request: dict[str, Any], params: dict[str, Any]) -> float:
@@ -229,22 +227,15 @@ def _guess_worst_usd(model: Model | None, request: dict[str, Any], params: dict[
     return pricing.most(max_input_tokens([request], params), max_tokens(params) or MIN_TOKENS)
 
 
-class UrlTransport:
+class UrlTransport(Transport):
     """Posts each request to a URL, with the key as a bearer token."""
 
     def __init__(self, url: str, key: str | None, timeout_seconds: float) -> None:
         self._timeout_seconds = timeout_seconds
         self._http = Http(url, key, timeout_seconds)
 
-    def prepare(self) -> None:
-        """Does nothing, as there is nothing to start ahead of a request."""
-
     def send(self, request: Any, case: Case) -> Any:
-        """Returns the JSON of the response.
-
-        Raises Transient if the agent cannot be reached just now, EvaluationError if it refuses the key, and CaseError
-        for any other failure.
-        """
+        """Raises Transient if the agent cannot be reached just now, and EvaluationError if it refuses the key."""
         try:
             response = self._http.post(request)
         except TimedOut:
@@ -263,5 +254,4 @@ class UrlTransport:
         raise CaseError(f"the agent answered {cause}")
 
     def close(self) -> None:
-        """Closes its connections."""
         self._http.close()

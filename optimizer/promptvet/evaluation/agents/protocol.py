@@ -1,12 +1,7 @@
 """The `Agent` interface, and the code that all agents share.
 
-An agent runs a candidate (the prompts, model and parameters under test) on a case, and returns a transcript. The
-evaluator calls it for each attempt, which is one repeat of one case. After the interface come four groups of helpers:
-
-- `send_with_files`: gives an agent a case's attachments.
-- `State` and `FreshState`: the data that an agent's tools change during an attempt.
-- `call_in_time`: calls a user's function under a time limit.
-- `read_reply` and what follows it: turn an agent's replies into transcripts.
+An agent runs a candidate on a case, and returns a transcript. The helpers here give it a case's attachments, keep the
+state that its tools change, call a user's function under a time limit, and read a reply.
 """
 
 import base64
@@ -14,6 +9,7 @@ import inspect
 import json
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -22,7 +18,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError, field_validator
 
@@ -49,35 +45,32 @@ END_CHARS = 300
 _SUMMED_FIELDS = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_tokens", "usd", "latency_ms")
 
 
-class Agent(Protocol):
+class Agent(ABC):
     """Whatever runs a candidate on a case: a model with its prompt and tools, the user's own code, or a recording."""
 
+    @abstractmethod
     def run(self, candidate: Candidate, case: Case, attempt: int, state: "State | None" = None) -> Transcript:
         """Returns the transcript of one attempt. The agent's tools may change `state`.
 
         Raises CaseError if this case gets no answer, and EvaluationError if no case can be answered.
         """
-        ...
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Ends any processes and connections that it has opened."""
-        ...
 
 
-class Transport(Protocol):
+class Transport(ABC):
     """A way to get a request to the user's agent, and its reply back."""
 
-    def prepare(self) -> None:
+    def prepare(self) -> None:  # noqa: B027
         """Does this thread's start-up work, which is no part of a reply's latency."""
-        ...
 
+    @abstractmethod
     def send(self, request: Any, case: Case) -> Any:
         """Returns the reply's JSON value. Raises CaseError if the agent fails."""
-        ...
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Ends the transport's processes and connections."""
-        ...
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from promptvet.config.keys import holders_key
 from promptvet.config.settings import AgentSettings
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents import frameworks
-from promptvet.evaluation.agents.protocol import Checkout, FunctionRaised, call_in_time, excerpt
+from promptvet.evaluation.agents.protocol import Checkout, FunctionRaised, Transport, call_in_time, excerpt
 from promptvet.evaluation.agents.worker import MAX_ERROR_CHARS
 from promptvet.notices import Notice
 from promptvet_metrics import Case, plain
@@ -51,7 +51,7 @@ def agent_file(agent: AgentSettings, folder: Path) -> Path:
     return locate(reference, folder)[0]
 
 
-class FunctionTransport:
+class FunctionTransport(Transport):
     """Calls a function of this process, on a thread for each request. It gets and returns what one in a file does."""
 
     def __init__(self, function: Callable[..., Any], timeout_seconds: float) -> None:
@@ -60,9 +60,6 @@ class FunctionTransport:
             raise ValueError(Notice("python.agent_arguments"))
         self._function = function
         self._timeout_seconds = timeout_seconds
-
-    def prepare(self) -> None:
-        """Does nothing, as there is nothing to start."""
 
     def send(self, request: Any, case: Case) -> Any:
         """Returns the function's reply. It gets a copy of the request, which it may change."""
@@ -89,11 +86,8 @@ class FunctionTransport:
             raise too_large("the agent's reply")
         return reply
 
-    def close(self) -> None:
-        """Does nothing: a call that is under way cannot be ended from outside."""
 
-
-class PythonTransport:
+class PythonTransport(Transport):
     """Calls a Python agent in a pool of warm workers. With a `checkout`, they run that copy of the repository.
 
     A thread borrows a worker for one request. In a conversation it keeps the worker, so all turns reach one process.
@@ -135,7 +129,6 @@ class PythonTransport:
             self._thread.worker = self._pool.borrow()
 
     def send(self, request: Any, case: Case) -> Any:
-        """Returns the reply of this thread's worker."""
         self.prepare()
         worker = self._thread.worker
         try:
@@ -151,7 +144,6 @@ class PythonTransport:
                 self._pool.give_back(worker)
 
     def close(self) -> None:
-        """Ends all the workers."""
         self._pool.close()
 
 
@@ -242,7 +234,6 @@ class _Pool:
                 del self._failures[self._waiting :]
 
     def give_back(self, worker: "Worker") -> None:
-        """Frees a worker for the next request."""
         with self._changed:
             self._idle.append(worker)
             self._changed.notify()
@@ -310,7 +301,6 @@ class Worker:
 
     @property
     def alive(self) -> bool:
-        """Whether the process is still running."""
         return self._process.poll() is None
 
     def ask(self, request: Any, timeout_seconds: float, args: Any = None) -> Any:

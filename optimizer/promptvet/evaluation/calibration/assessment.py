@@ -1,8 +1,6 @@
 """Measures how well a judge agrees with people's labels, and decides whether the judge passes calibration.
 
-A judge is a model that scores answers for a metric. The `calibrate` command has the judges score each labelled row (see
-`probes.py`), calls `assess` for each metric, and returns the records defined here. The figure that must reach
-MIN_AGREEMENT depends on the kind of label:
+The figure that must reach MIN_AGREEMENT depends on the kind of label:
 
 - "yes/no": the share of rows on which the judge's pass or fail matches the label.
 - "score": Spearman's rank correlation between the judge's scores and the labels.

@@ -1,13 +1,11 @@
 """Reads label files, and picks the answers for a new one.
 
-A label file holds people's verdicts on answers. The `calibrate` command and the review page use it to test a judged
-metric, which is a metric that a model (the judge) scores. A row has one answer, or a pair to choose between:
+A label file holds people's verdicts on answers, to test a judge by. A row has one answer, or a pair to choose between:
 
     {"input": "Can I get a refund?", "output": "No idea.", "metric": "helpful", "label": "fail"}
     {"input": "Can I get a refund?", "output_1": "No idea.", "output_2": "Yes, within 30 days.", "preferred": 2}
 
-The first part of the file reads such rows (`read_labels`). The second part (`rows_to_label`) makes a sheet: a label
-file with an empty `label` column, for a person to fill in.
+A sheet is a label file with an empty `label` column, for a person to fill in.
 """
 
 import math
@@ -17,7 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from promptvet.cases.attachments import detached
 from promptvet.cases.fields import steps_of
@@ -321,10 +319,7 @@ def _from_zero_to_one(rows: list[LabelledRow]) -> list[LabelledRow]:
     return [replace(row, label=(row.label - 1) / 4) for row in rows]
 
 
-@dataclass(frozen=True)
-class _ScoredAnswer:
-    """An agent's answer to a case, with each metric's mark."""
-
+class _ScoredAnswer(NamedTuple):
     case: Case
     transcript: Transcript
     marks: Mapping[str, Mark | MetricResult]

@@ -1,8 +1,6 @@
 """Has the judges score labelled rows, and measures the judges' biases. The `calibrate` command calls it.
 
-A judge is a model that scores answers for a metric, and a panel is a metric's judges together. A row has one answer, or
-a pair of answers, with a person's label. A pair's score is the first output's "share": 1 if it wins, 0 if it loses and
-0.5 for a tie.
+A pair's score is the first output's "share": 1 if it wins, 0 if it loses and 0.5 for a tie.
 
 Position bias and self-preference are computed from those scores. Length and format bias need a probe: an answer is
 changed in a way that should not matter (`CHANGES`) and judged again, and `score_shift` measures the effect.
@@ -189,10 +187,7 @@ def _judge_one_by_one(row: LabelledRow, judges: Judges) -> RowJudgement:
     first, second = (_mark(row, output, judges) for output in row.outputs)
     share = _first_share(first.score, second.score)
     votes = {model: _first_share(score, second.judges.get(model, 0)) for model, score in first.judges.items()}
-    reasons = [
-        Notice("list.named", name="1", reason=first.reason),
-        Notice("list.named", name="2", reason=second.reason),
-    ]
+    reasons = [Notice("list.named", name=name, reason=side.reason) for name, side in (("1", first), ("2", second))]
     return RowJudgement(share, Notice("list.bars", items=reasons), votes, (_winner(share), _winner(share)))
 
 

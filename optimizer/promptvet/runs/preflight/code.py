@@ -86,7 +86,7 @@ def with_baseline_version(experiment: Experiment, revision: str | None, challeng
 def repository_of(experiment: Experiment) -> Repository:
     """Reads the repository that holds the prompt's parts, or else the agent's file, or else the experiment."""
     source, agent = experiment.source, experiment.settings.agent
-    paths = [source.parts.place(part).file.resolve() for part in source.settings.prompt]
+    paths = source.parts.paths()
     if agent.python:
         paths.append((source.folder / agent.python.rpartition(":")[0]).resolve())
     paths.append(source.path.resolve())

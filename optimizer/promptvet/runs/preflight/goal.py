@@ -15,7 +15,7 @@ from typing import Any
 
 from promptvet.cases.fields import steps_of
 from promptvet.cases.reading import root
-from promptvet.config.folders import entries_in
+from promptvet.config.folders import entries_in, relative_name
 from promptvet.config.loading import Source
 from promptvet.config.prompts import Content, all_fields
 from promptvet.config.repository import root_of
@@ -86,8 +86,8 @@ def goal_of(experiment: Experiment) -> dict[str, str]:
 
 def file_hashes(source: Source, paths: Iterable[Path]) -> dict[str, str]:
     """Returns what a goal has for these files and folders. The prompt's parts in a folder are the author's."""
-    authors = {source.parts.place(part).file.resolve() for part in source.settings.prompt}
-    return {relative_name(path, source): digest(_content_hash(path, authors)) for path in paths}
+    authors = set(source.parts.paths())
+    return {relative_name(path, source.folder): digest(_content_hash(path, authors)) for path in paths}
 
 
 def scoring_fields_given(experiment: Experiment, prompts: Mapping[str, Content]) -> set[str]:
@@ -118,11 +118,6 @@ def attached_files(case: Case) -> set[Path]:
 def project_root(source: Source) -> Path:
     """Returns the folder that the author is given: the git repository, or else the experiment's folder."""
     return root_of(source.folder) or source.folder.resolve()
-
-
-def relative_name(path: Path, source: Source) -> str:
-    """Returns a path from the experiment's folder, which is the same in every clone."""
-    return Path(os.path.relpath(path.resolve(), source.folder.resolve())).as_posix()
 
 
 def _metrics_on(scoring: Scoring, cases: Sequence[Case]) -> Iterator[tuple[Metric, Case]]:

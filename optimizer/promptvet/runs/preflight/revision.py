@@ -245,8 +245,7 @@ def _check_is_in_repository(source: Source, revision: Revision) -> None:
 
 def _case_files(then: Settings, source: Source, revision: Revision) -> set[Path]:
     """Returns the revision's case files, which may since have been renamed or removed."""
-    holdout = then.cases.holdout if isinstance(then.cases.holdout, list) else []
-    patterns = [*then.cases.path, *then.cases.train, *holdout]
+    patterns = then.cases.patterns
     files = {path.resolve() for path in CaseReader(then.cases, source.folder, [], None).files(patterns)}
     globs = [str((source.folder / pattern).resolve()) for pattern in patterns if "*" in pattern]
     return files | {path for glob in globs for name in revision.tree if (path := revision.root / name).match(glob)}

@@ -17,6 +17,7 @@ from promptvet.cases.lock import lock_path, read_lock
 from promptvet.cases.sealed import Seal, last_sealed_at, note_sealed_at, read_sealed, require_seal, sealed_path
 from promptvet.cases.split import CaseSet
 from promptvet.config.files import Git
+from promptvet.config.folders import relative_name
 from promptvet.config.keys import holders_key
 from promptvet.config.loading import Source
 from promptvet.errors import InputError, Problems, some
@@ -30,7 +31,6 @@ from promptvet.runs.preflight.goal import (
     files_of,
     goal_of,
     project_root,
-    relative_name,
     with_imports,
 )
 from promptvet.verdict.locks import was_ever_sealed
@@ -197,7 +197,7 @@ def warn_of_leftovers(source: Source, cases: CaseSet, case_files: Sequence[Path]
             if path.stat().st_size <= MAX_SEARCHED_BYTES and _holds(path.read_bytes(), phrases):
                 holding.append(path)
     if holding:
-        warn(Notice("sealing.still_in_files", files=some([relative_name(path, source) for path in holding])))
+        warn(Notice("sealing.still_in_files", files=some([relative_name(path, source.folder) for path in holding])))
     # Outside a repository, git fails.
     with suppress(InputError):
         git = Git(root, "git")

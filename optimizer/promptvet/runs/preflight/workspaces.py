@@ -41,8 +41,7 @@ def with_parents(source: Source, named: Mapping[str, set[Path]], keep: Collectio
     experiment, a part, a file of the agent, or a path to `keep`.
     """
     folders: set[Path] = set().union(*named.values())
-    parts = [source.parts.place(part).file.resolve() for part in source.settings.prompt]
-    needed = [*keep, *parts, *agent_files(source), source.path.resolve()]
+    needed = [*keep, *source.parts.paths(), *agent_files(source), source.path.resolve()]
     for template, paths in named.items():
         prefix = template.partition("{{")[0].rpartition("/")[0] if fields_in(template) else template
         parent = (source.folder / prefix).resolve() if prefix or not paths else Path(os.path.commonpath(paths))
@@ -59,8 +58,7 @@ def workspace_folders(experiment: Experiment) -> set[Path]:
 
 def names_under(tree: Iterable[str], root: Path, folders: Collection[Path], source: Source) -> set[str]:
     """Returns the names in a tree that lie in one of the folders, and in no part."""
-    parts = [source.parts.place(part).file.resolve() for part in source.settings.prompt]
-    inside, outside = (tuple(f"{path.as_posix()}/" for path in paths) for paths in (folders, parts))
+    inside, outside = (tuple(f"{path.as_posix()}/" for path in paths) for paths in (folders, source.parts.paths()))
     paths = {name: f"{root.as_posix()}/{name}/" for name in tree}
     return {name for name, path in paths.items() if path.startswith(inside) and not path.startswith(outside)}
 
