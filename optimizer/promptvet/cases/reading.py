@@ -180,8 +180,7 @@ class CaseReader:
 
     @cached_property
     def _own_files(self) -> list[Path]:
-        holdout = self._settings.holdout if isinstance(self._settings.holdout, list) else []
-        return self.files([*self._settings.path, *self._settings.train, *holdout]) or [self._folder / "cases"]
+        return self.files(self._settings.patterns) or [self._folder / "cases"]
 
     def _matches(self, pattern: str) -> list[Path]:
         if (self._folder / pattern).exists():

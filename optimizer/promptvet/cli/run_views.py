@@ -17,7 +17,7 @@ from rich.text import Text
 from promptvet.cli.terminal import NO_VALUE, Lines, Terminal, change_lines, dollars, figure, plain
 from promptvet.config.prompts import diff, text_of
 from promptvet.errors import some
-from promptvet.evaluation.scoring import NO_LABEL
+from promptvet.evaluation.summary import NO_LABEL
 from promptvet.notices import words
 from promptvet.outputs.report.code_change import file_diffs, first_lines
 from promptvet.outputs.wording import (

@@ -33,6 +33,7 @@ from promptvet.cases.split import excluding
 from promptvet.commands.incoming_cases import IncomingRow, answer_of, contradicts, read_incoming, without_repeats
 from promptvet.commands.sealing import add_to_seal
 from promptvet.config.approval import IMPORTED_FIELD
+from promptvet.config.folders import relative_name
 from promptvet.config.loading import AnyExperiment, Source, file_of, read_source
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Columns
@@ -42,7 +43,6 @@ from promptvet.notices import Notice, Warn, log_warning
 from promptvet.records import Record
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import find_run, finished_result, open_journal, past_runs
-from promptvet.runs.preflight.goal import relative_name
 from promptvet.runs.preflight.loading import (
     PartialExperiment,
     case_reader,
@@ -348,7 +348,8 @@ def _add_file(
         as_written = _extend(experiment, target, new_rows)[1][-len(new) :]
     for row, written, case in zip(new_rows, as_written, new, strict=True):
         if seal and case.id in held_out_ids:
-            sealed_rows.append(SealedRow(id=case.id, file=relative_name(held_out_file, source), values=written.values))
+            name = relative_name(held_out_file, source.folder)
+            sealed_rows.append(SealedRow(id=case.id, file=name, values=written.values))
         else:
             rows_by_file[held_out_file if case.id in held_out_ids else target].append(row)
     if held_out:

@@ -22,7 +22,7 @@ from promptvet.cases.sealed import require_seal
 from promptvet.config.files import check_replaceable, write_files
 from promptvet.config.loading import AnyExperiment, File
 from promptvet.errors import InputError, some
-from promptvet.evaluation.scoring import diagnose
+from promptvet.evaluation.diagnosis import diagnose
 from promptvet.notices import Notice, Warn, log
 from promptvet.outputs.export import differences_from_export
 from promptvet.outputs.junit import MARK, junit

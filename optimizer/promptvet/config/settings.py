@@ -346,6 +346,11 @@ class Cases(Section, frozen=True):
             raise ValueError("give `path` (with `holdout` as a share), or `train` and `holdout` as paths")
         return self
 
+    @property
+    def patterns(self) -> list[str]:
+        """The paths and globs of all the case files."""
+        return [*self.path, *self.train, *(self.holdout if isinstance(self.holdout, list) else [])]
+
 
 class ObjectiveSettings(Section, frozen=True):
     """The number that the search raises and the verdict tests. A bare name means `mean`, or `macro_f1: true`.

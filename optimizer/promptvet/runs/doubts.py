@@ -191,7 +191,7 @@ def _refusal(case: Case) -> str:
 
 
 @dataclass(frozen=True)
-class _RefusingAgent:
+class _RefusingAgent(Agent):
     """An agent that refuses every case for REFUSER. A pairwise judge's request for the baseline goes to `agent`."""
 
     agent: Agent
@@ -202,9 +202,6 @@ class _RefusingAgent:
             return self.agent.run(candidate, case, attempt, state)
         text = _refusal(case) if self.text is None else self.text
         return Transcript(text, input_tokens=0, output_tokens=0, usd=0, latency_ms=0)
-
-    def close(self) -> None:
-        pass
 
 
 def ignored_candidates(settings: Settings, baseline: Evaluation, rivals: Sequence[Evaluation]) -> Iterator[Notice]:

@@ -25,7 +25,8 @@ from promptvet.config.settings import Model, Settings
 from promptvet.errors import some
 from promptvet.evaluation.agents.copies import Code
 from promptvet.evaluation.agents.workspace import folder_for, task_hash
-from promptvet.evaluation.scoring import Scoring, summarize
+from promptvet.evaluation.scoring import Scoring
+from promptvet.evaluation.summary import summarize
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
 from promptvet.results import ClaimName, SavedScores, Summary

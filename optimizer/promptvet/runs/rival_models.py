@@ -19,7 +19,7 @@ from promptvet_metrics.records import digest
 
 
 @dataclass(frozen=True)
-class RivalModels:
+class RivalModels(Agent):
     """An agent for which a rival model's failure is an error on each case. That model is not asked again."""
 
     agent: Agent

@@ -22,7 +22,7 @@ from promptvet.config.prompts import Candidate, quoted_in
 from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError, InputError, some
 from promptvet.evaluation.comparison import Paired, compare, count_vetoes
-from promptvet.evaluation.scoring import diagnose
+from promptvet.evaluation.diagnosis import diagnose
 from promptvet.notices import Notice, Warnings, kind_of, log, weight_of
 from promptvet.records import Attempt, Evaluation
 from promptvet.results import Challenger, OptimizeResult, Side, VetResult

@@ -25,7 +25,8 @@ from promptvet.config.settings import Gate
 from promptvet.errors import some
 from promptvet.evaluation.comparison import Measure, Paired, allowed_violations, bounded_mean, compare, count_vetoes
 from promptvet.evaluation.objectives import BY_SCORE, MacroF1, Objective
-from promptvet.evaluation.scoring import Scoring, summarize
+from promptvet.evaluation.scoring import Scoring
+from promptvet.evaluation.summary import summarize
 from promptvet.notices import Notice
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import Gain, Summary

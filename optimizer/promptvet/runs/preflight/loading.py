@@ -52,7 +52,6 @@ from promptvet.config.prompts import Candidate, all_fields
 from promptvet.config.rows import Rows
 from promptvet.errors import InputError, Problems
 from promptvet.evaluation.agents.builtin import check_agent
-from promptvet.evaluation.agents.command import command_problems
 from promptvet.evaluation.agents.workspace import files_folders, folder_for
 from promptvet.evaluation.calibration.labels import JUDGE_VERDICTS
 from promptvet.evaluation.scoring import Scoring
@@ -61,6 +60,7 @@ from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
 from promptvet.runs.preflight.case_checks import argument_fields, blind_model_problems, check_fields, template_problems
 from promptvet.runs.preflight.code import own_outputs, with_code
+from promptvet.runs.preflight.command_checks import command_problems
 from promptvet.runs.preflight.experiment_checks import (
     build_scoring,
     check_gate,
