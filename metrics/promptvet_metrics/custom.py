@@ -26,7 +26,7 @@ from pydantic import ModelWrapValidatorHandler, PrivateAttr, ValidationInfo, mod
 from promptvet_metrics.function_hash import function_hash
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import Metric
-from promptvet_metrics.plain import as_plain
+from promptvet_metrics.plain import NotJson, as_plain
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript
 
@@ -52,7 +52,7 @@ class Python(Metric, frozen=True):
             options = options | {"value": getattr(given, "__name__", type(given).__name__)}
         metric = validate(options)
         if metric.of != "output":
-            raise ValueError("a python metric gets the whole transcript. Remove `of`, and read it in the function")
+            raise ValueError(Reason("metric_option.python_target"))
         if callable(given):
             if not takes(given, 2):
                 raise ValueError(Reason("metric_error.arguments"))
@@ -85,9 +85,9 @@ def _run_metric(function: Callable[..., Any], reference: str, case: Case, transc
     try:
         result = awaited(function(copy.deepcopy(case), copy.deepcopy(transcript)))
     except SystemExit as error:
-        raise RuntimeError(f"it called exit({error.code}). Return a score") from None
+        raise RuntimeError(Reason("metric_error.exited", code=str(error.code))) from None
     except asyncio.CancelledError:
-        raise RuntimeError("it was cancelled. Return a score") from None
+        raise RuntimeError(Reason("metric_error.cancelled")) from None
     return result if result is None or isinstance(result, Score) else _as_score(result, reference)
 
 
@@ -96,7 +96,10 @@ def _as_score(result: Any, reference: str) -> Score:
 
     It accepts `True`, `0.5`, `(0.5, "too long")`, and a dict or an object with a score and a `reason`.
     """
-    value = result if hasattr(result, "__float__") else as_plain(result, otherwise=repr)
+    try:
+        value = result if hasattr(result, "__float__") else as_plain(result, otherwise=repr)
+    except NotJson as error:
+        raise TypeError(Reason(error.args[0], detail=error.args[1])) from None
     reason = None
     match value:
         case [number, str() as text]:
@@ -106,9 +109,7 @@ def _as_score(result: Any, reference: str) -> Score:
             value = next((fields[key] for key in SCORE_KEYS if key in fields), None)
             reason = fields.get("reason")
     if isinstance(value, str) or not hasattr(value, "__float__"):
-        raise TypeError(
-            f"it returned {result!r:.200}. Return a bool, a number from 0 to 1, a Score, {{score, reason}} or None"
-        )
+        raise TypeError(Reason("metric_error.not_a_score", value=repr(result)[:200]))
     return Score(float(value), reason or Reason("metric.python_returned", function=reference, value=f"{value}"))
 
 
@@ -119,9 +120,9 @@ def locate(reference: str, folder: Path) -> tuple[Path, str]:
     """Returns the path and the name in "file.py:function". Raises ValueError if it is malformed or has no file."""
     file, _, name = reference.rpartition(":")
     if not file or not name.isidentifier():
-        raise ValueError(f'"{reference}" names no function. Write it as "file.py:function"')
+        raise ValueError(Reason("metric_option.not_a_reference", reference=reference))
     if not (folder / file).is_file():
-        raise ValueError(f"{folder / file} does not exist. Paths are relative to the experiment file")
+        raise ValueError(Reason("metric_option.no_file", path=str(folder / file)))
     return (folder / file).resolve(), name
 
 
@@ -130,10 +131,12 @@ def load_function(path: Path, name: str) -> Callable[..., Any]:
     try:
         module = _import(path, path.read_bytes())
     except (Exception, SystemExit) as error:
-        raise ValueError(f"importing {path.name} raised {type(error).__name__}: {error}. Fix that file") from error
+        raise ValueError(
+            Reason("metric_option.import_failed", file=path.name, type=type(error).__name__, message=str(error))
+        ) from error
     function: Callable[..., Any] | None = getattr(module, name, None)
     if function is None or not callable(function):
-        raise ValueError(f'{path.name} has no function "{name}". Define it, or correct the name')
+        raise ValueError(Reason("metric_option.no_function", file=path.name, name=name))
     return function
 
 

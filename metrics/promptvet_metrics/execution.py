@@ -98,9 +98,9 @@ class CodeRuns(ValueMetric, frozen=True):
     @model_validator(mode="after")
     def _check_can_run(self) -> Self:
         if not self.allow_execution:
-            raise ValueError("code-runs runs the model's code with no sandbox. To accept that: `allow_execution: true`")
+            raise ValueError(Reason("metric_option.no_sandbox"))
         if not shutil.which(program := LANGUAGES[self.language].program):
-            raise ValueError(f"{program} is not on the PATH. Install it")
+            raise ValueError(Reason("metric_option.no_program", program=program))
         return self
 
     def prepare(self, value: Any) -> str:
@@ -196,7 +196,7 @@ class Command(Metric, frozen=True):
     def _check_target(self, info: ValidationInfo) -> Self:
         self._folder = (info.context or {}).get("folder", Path())
         if self.of != "output" or self.per != "turn":
-            raise ValueError("a command metric checks the workspace of one attempt. Remove `of` and `per`")
+            raise ValueError(Reason("metric_option.command_target"))
         return self
 
     def fields(self) -> list[str]:

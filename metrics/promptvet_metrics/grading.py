@@ -86,14 +86,18 @@ def build_metric(options: Mapping[str, Any], folder: Path = Path()) -> Metric:
 def metric_class(options: Any) -> type[Metric]:
     """Returns the class for the `type` in a metric's options. Raises ValueError if it is missing or unknown."""
     if not isinstance(options, Mapping) or not isinstance(options.get("type"), str):
-        raise ValueError("a metric needs a type. Write it as {type: equals}")
+        raise ValueError(Reason("metric_option.no_type"))
     name = options["type"].removeprefix("not-")
     if name not in TYPES:
         close = get_close_matches(name, TYPES, n=1)
-        advice = f'Did you mean "{close[0]}"?' if close else f"The types are: {', '.join(TYPES)}"
-        raise ValueError(f'unknown metric type "{options["type"]}". {advice}')
+        advice = (
+            Reason("metric_option.did_you_mean", name=close[0])
+            if close
+            else Reason("metric_option.types", names=", ".join(TYPES))
+        )
+        raise ValueError(Reason("metric_option.unknown_type", type=options["type"], advice=advice))
     if name != options["type"] and not TYPES[name].yes_or_no:
-        raise ValueError(f'"not-" inverts a yes/no type, and {name} is not one. Use another type')
+        raise ValueError(Reason("metric_option.not_invertible", name=name))
     return TYPES[name]
 
 
@@ -192,7 +196,9 @@ def mark(name: str, metric: Metric, case: Case, transcript: Transcript, judges: 
             again = [metric.score(case, transcript, judges, attempt) for attempt in range(1, VETO_JUDGINGS)]
             score = _majority([score, *filter(None, again)])
     except caught as error:
-        cause = str(error) if isinstance(error, MetricError) else f"{type(error).__name__}: {error}"
+        cause = str(error)
+        if not isinstance(error, MetricError):
+            cause = Reason("list.named", name=type(error).__name__, reason=cause)
         raise MetricError(
             Reason("metric_error.metric", name=str(name), case=str(case.id), cause=storable(cause))
         ) from error

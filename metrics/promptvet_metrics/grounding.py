@@ -121,7 +121,7 @@ class Citations(Grounded, ValueMetric, frozen=True):
     @classmethod
     def _check_pattern(cls, pattern: str) -> str:
         if compile_pattern(pattern).groups > 1:
-            raise ValueError("has several groups. Keep one, round the source's name, and write the rest as (?:…)")
+            raise ValueError(Reason("metric_option.several_groups"))
         return pattern
 
     def prepare(self, value: Any) -> list[str] | None:

@@ -98,7 +98,7 @@ class JsonMatch(JsonComparison, frozen=True):
         """Returns the expected object or list."""
         wanted = from_cell(value)
         if not isinstance(wanted, (Mapping, list)):
-            raise ValueError(f'{quote(value)} is not a JSON object. Write it as {{"key": "value"}}')
+            raise ValueError(Reason("metric_option.not_an_object", value=quote(value)))
         return wanted
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:

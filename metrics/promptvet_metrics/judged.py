@@ -80,7 +80,7 @@ class Judged(Grounded, ValueMetric, frozen=True):
         try:
             return path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError):
-            raise ValueError(f"{path} is no UTF-8 text file. Paths are relative to the experiment file") from None
+            raise ValueError(Reason("metric_option.not_a_text_file", path=str(path))) from None
 
     @property
     def is_from_file(self) -> bool:
@@ -111,7 +111,7 @@ class Judged(Grounded, ValueMetric, frozen=True):
         """Returns the mean of the panel's scores. Raises MetricError if there is no judge, or one gives no verdict."""
         models = self.panel(judges.models) if judges else []
         if not judges or not models:
-            raise MetricError(f"{self.type} needs a judge. Give one")
+            raise MetricError(Reason("metric_error.needs_judge", type=self.type))
         output = as_text(target).strip()
         votes = {}
         reasons = {}

@@ -12,6 +12,7 @@ of the agent's transcript that its `of` option selects, by default the output. A
 Callers use `score`, which skips cases that lack a needed field, gives 0 to an empty target, and inverts `not-` types.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -21,7 +22,7 @@ from jmespath.functions import Functions
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
 from promptvet_metrics.judges import Judges
-from promptvet_metrics.reasons import Reason
+from promptvet_metrics.reasons import Reason, read_section
 from promptvet_metrics.records import REPLY_GAP, Case, Score, Transcript, fields_in, fill, is_empty
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -49,6 +50,20 @@ def or_else(advice: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def cause_of(mistake: Mapping[str, Any]) -> str:
+    """Returns the message of one of pydantic's errors, as a `Reason` if the catalogue has it."""
+    kind, context = mistake["type"], dict(mistake.get("ctx", {}))
+    if kind == "value_error":
+        return str(context["error"])
+    if kind == "too_short":
+        kind = f"empty_{context['field_type'].lower()}"
+    if kind == "literal_error":
+        context["expected"] = context["expected"].split(" or ")
+    if kind in read_section(Reason.catalogues, "invalid", "en"):
+        return Reason(f"invalid.{kind}", **context)
+    return str(mistake["msg"]).replace("Input should", "must")
+
+
 def _function_names(node: Any) -> list[str]:
     """Returns the names of the functions that a parsed JMESPath calls."""
     if not isinstance(node, dict):
@@ -64,14 +79,14 @@ def _checked_path(path: str) -> str:
     try:
         node: Any = jmespath.compile(path).parsed
     except JMESPathError:
-        raise ValueError(f'"{path}" is not a JMESPath. Quote keys in other scripts: data."路由"') from None
+        raise ValueError(Reason("metric_option.not_a_path", path=path)) from None
     if unknown := set(_function_names(node)) - vars(Functions)["FUNCTION_TABLE"].keys():
-        raise ValueError(f'JMESPath has no function "{min(unknown)}". Correct the name')
+        raise ValueError(Reason("metric_option.unknown_function", name=min(unknown)))
     # The leftmost field is where the path starts.
     while node["type"] not in ("field", "function_expression") and node["children"]:
         node = node["children"][0]
     if node["type"] == "field" and node["value"] not in TRANSCRIPT_PARTS:
-        raise ValueError(f'a transcript has no "{node["value"]}". Start with output, messages or data')
+        raise ValueError(Reason("metric_option.unknown_start", name=node["value"]))
     return path
 
 
@@ -83,7 +98,7 @@ Veto = Annotated[
     bool | Literal["no-worse"] | MaxRate,
     # Numbers are made invalid: `veto: 0` looks like "no violations", but pydantic would read it as false.
     BeforeValidator(lambda veto: None if type(veto) in (int, float) else veto),
-    or_else("write true, no-worse, or a share such as {max_rate: 0.02}"),
+    or_else(Reason("metric_option.veto")),
 ]
 
 
@@ -212,7 +227,7 @@ class ValueMetric(Metric, frozen=True):
     @model_validator(mode="after")
     def _check_fixed_value(self) -> Self:
         if "value" in self.model_fields_set and is_empty(self.value):
-            raise ValueError("value is empty. Give one, or remove the key")
+            raise ValueError(Reason("metric_option.empty_value"))
         if not fields_in(self.value):
             self.prepare(self.value)
         return self

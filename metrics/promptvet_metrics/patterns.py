@@ -15,6 +15,7 @@ from typing import Any
 
 import regex
 
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import MAX_DEPTH, MetricError, quote
 
 MAX_SECONDS = 1
@@ -50,8 +51,12 @@ class Pattern:
             return method(text, timeout=MAX_SECONDS, concurrent=False)
         except TimeoutError:
             raise MetricError(
-                f"the pattern {quote(self.text)} timed out after {MAX_SECONDS} s on {quote(text, 60)}. "
-                "Simplify it: the usual cause is a repeat inside a repeat, such as (a+)+"
+                Reason(
+                    "metric_error.pattern_timed_out",
+                    pattern=quote(self.text),
+                    seconds=MAX_SECONDS,
+                    text=quote(text, 60),
+                )
             ) from None
 
 
@@ -70,7 +75,7 @@ def _compile(text: str, ignore_case: bool) -> Any:
         re.compile(text)
         return regex.compile(literal, regex.V0 | (regex.IGNORECASE if ignore_case else 0), cache_pattern=False)
     except (re.error, regex.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"{quote(text)} is not a regular expression: {error}. Correct it") from None
+        raise ValueError(Reason("metric_option.not_a_pattern", pattern=quote(text), cause=str(error))) from None
 
 
 def _check_size(text: str) -> None:
@@ -92,9 +97,6 @@ def _check_size(text: str) -> None:
             last_size = sizes.pop() + 1 if closes_group else 1
             sizes[-1] += last_size
         if len(sizes) > MAX_DEPTH + 1:
-            raise ValueError(f"the pattern {quote(text, 40)} is nested over {MAX_DEPTH} deep. Flatten it")
+            raise ValueError(Reason("metric_option.pattern_too_deep", pattern=quote(text, 40), limit=MAX_DEPTH))
         if sizes[-1] > MAX_SIZE:
-            raise ValueError(
-                f"the pattern {quote(text, 40)} has over {MAX_SIZE:,} items once its repeats are written out. "
-                "Shorten it, or lower its counts"
-            )
+            raise ValueError(Reason("metric_option.pattern_too_large", pattern=quote(text, 40), limit=MAX_SIZE))

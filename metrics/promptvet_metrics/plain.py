@@ -22,11 +22,11 @@ MAX_ITEMS = 1_000_000
 
 
 class NotJson(ValueError):
-    """Raised for a value that has no JSON form. Its text continues a sentence such as "The reply …"."""
+    """Raised for a value that has no JSON form. Its arguments are the kind of a `Reason`, and its `detail`."""
 
 
 def _refuse(value: Any) -> Any:
-    raise NotJson(f"holds a {type(value).__name__}, which has no JSON form. Return a dict, a list or text for it")
+    raise NotJson("shape.no_json_form", type(value).__name__)
 
 
 def as_plain(value: Any, otherwise: Callable[[Any], Any] = _refuse, depth: int = 0) -> Any:
@@ -38,7 +38,7 @@ def as_plain(value: Any, otherwise: Callable[[Any], Any] = _refuse, depth: int =
         {'day': '2025-01-31', 'sizes': [1, 3], 'price': 9.5}
     """
     if depth > MAX_DEPTH:
-        raise NotJson(f"is nested over {MAX_DEPTH} deep, or holds itself. Flatten it")
+        raise NotJson("shape.too_deep", MAX_DEPTH)
 
     def convert(child: Any) -> Any:
         return as_plain(child, otherwise, depth + 1)
@@ -129,7 +129,7 @@ def _from_decimal(number: Decimal) -> int | float | str:
 def _bounded_list(values: Iterable[Any]) -> list[Any]:
     items = list(islice(values, MAX_ITEMS + 1))
     if len(items) > MAX_ITEMS:
-        raise NotJson(f"holds a sequence of over {MAX_ITEMS:,} items. Return fewer")
+        raise NotJson("shape.too_long", MAX_ITEMS)
     return items
 
 

@@ -19,7 +19,7 @@ from typing import Any, Self
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
 from promptvet_metrics.judges import Judges
-from promptvet_metrics.metric import Metric, passes
+from promptvet_metrics.metric import Metric, cause_of, passes
 from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Case, Score, Transcript, fields_in, fill, from_cell
 
@@ -43,7 +43,7 @@ class Progress(Metric, frozen=True):
         """Builds the checkpoints by name. Each inherits this metric's `of` by default. Raises ValueError."""
         named = by_name(value)
         if not isinstance(named, Mapping):
-            raise ValueError("value must hold the checkpoints. Write each as a metric, such as {type: calls-tool}")
+            raise ValueError(Reason("metric_option.checkpoints"))
         inherited = {"of": self.of} if self.of != "output" else {}
         checkpoints = {}
         for name, options in named.items():
@@ -52,7 +52,7 @@ class Progress(Metric, frozen=True):
             except ValidationError as error:
                 first = error.errors()[0]
                 place = ".".join(map(str, (name, *first["loc"])))
-                raise ValueError(f"checkpoint {place}: {first['msg']}") from None
+                raise ValueError(Reason("metric_option.checkpoint", place=place, cause=cause_of(first))) from None
         return checkpoints
 
     def fields(self) -> list[str]:

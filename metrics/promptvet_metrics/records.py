@@ -157,7 +157,7 @@ class Score:
 
     def __post_init__(self) -> None:
         if not 0 <= self.value <= 1:
-            raise ValueError(f"a score is a number from 0 to 1, not {self.value}")
+            raise ValueError(Reason("metric_error.score_range", value=self.value))
         object.__setattr__(self, "value", float(self.value))
         # `str` leaves a Reason as it is.
         object.__setattr__(self, "reason", storable(str(self.reason)))
@@ -422,7 +422,7 @@ def as_list(value: Any) -> list[Any]:
     """Returns a list from a list, a cell that holds one, or a single item. Raises ValueError for a malformed one."""
     value = from_cell(value)
     if isinstance(value, str) and _LIST_LIKE.fullmatch(value):
-        raise ValueError(f'{quote(value)} is not a JSON list. Write it with straight double quotes: ["a", "b"]')
+        raise ValueError(Reason("metric_option.not_a_list", value=quote(value)))
     return wrap_in_list(value)
 
 
@@ -430,7 +430,7 @@ def as_phrases(value: Any) -> list[str]:
     """Returns a list of texts to look for. Raises ValueError for a blank one, which would be found everywhere."""
     items = as_list(value)
     if any(is_empty(item) or isinstance(item, (list, Mapping)) for item in items):
-        raise ValueError(f"every item of {as_text(items)} must be text that is not blank. Quote it or remove it")
+        raise ValueError(Reason("metric_option.blank_item", items=as_text(items)))
     return [normal(item) for item in items]
 
 

@@ -84,7 +84,7 @@ RUBRICS = {
 }
 
 DEFAULT_CRITERIA = "The better answer does what the input asks, and is correct."
-AXES_ADVICE = "write the axes as {name: description} or {name: {description: text, weight: 2}}"
+AXES_ADVICE = Reason("metric_option.axes")
 VERDICT_SCORES = {"pass": 1, "fail": 0, "solved": 1, "partly solved": 0.5, "failed": 0}
 
 # What judges write in a list of claims that should be empty.
@@ -99,8 +99,12 @@ def _checked_rubric_name(name: str) -> str:
     """Returns the name if a ready-made rubric has it. Raises ValueError if none does."""
     if name not in RUBRICS:
         close = get_close_matches(name, RUBRICS, n=1)
-        advice = f'Did you mean "{close[0]}"?' if close else f"Write your own in `value`, or use: {', '.join(RUBRICS)}"
-        raise ValueError(f"there is no ready-made rubric of that name. {advice}")
+        advice = (
+            Reason("metric_option.did_you_mean", name=close[0])
+            if close
+            else Reason("metric_option.rubrics", names=", ".join(RUBRICS))
+        )
+        raise ValueError(Reason("metric_option.unknown_rubric", advice=advice))
     return name
 
 
@@ -120,7 +124,7 @@ class LlmRubric(Judged, frozen=True):
     @model_validator(mode="after")
     def _check_inversion(self) -> Self:
         if self.inverted and self.rubric == "outcome":
-            raise ValueError('"not-" inverts a yes/no verdict, and outcome has three levels. Remove it')
+            raise ValueError(Reason("metric_option.inverted_outcome"))
         return self
 
     @property
@@ -131,7 +135,7 @@ class LlmRubric(Judged, frozen=True):
     def prepare(self, value: Any) -> str:
         """Returns the rubric's text. Raises ValueError for a list or an object."""
         if isinstance(value, (list, Mapping)):
-            raise ValueError("llm-rubric takes one text. Quote it, or for a list use checklist")
+            raise ValueError(Reason("metric_option.one_rubric"))
         return normal(value)
 
     def as_few_shot(self, example: JudgeExample) -> FewShotExamples:
@@ -237,9 +241,9 @@ class Scale(Judged, frozen=True):
         except ValidationError:
             raise ValueError(AXES_ADVICE) from None
         if bare := [axis.name for axis in axes if not axis.description and axis.name not in RUBRICS]:
-            raise ValueError(f'the axis "{bare[0]}" is no ready-made rubric. Give it a description')
+            raise ValueError(Reason("metric_option.bare_axis", name=bare[0]))
         if not any(axis.weight for axis in axes):
-            raise ValueError("no axis has a weight. Give one")
+            raise ValueError(Reason("metric_option.no_axis_weight"))
         return axes
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
@@ -267,7 +271,7 @@ class Pairwise(Judged, frozen=True):
     @model_validator(mode="after")
     def _check_rival(self) -> Self:
         if self.against == "baseline" and "value" in self.model_fields_set:
-            raise ValueError("`value` is the reference answer, and the baseline's replaces it. Use `criteria`")
+            raise ValueError(Reason("metric_option.rival"))
         return self
 
     @property
@@ -315,7 +319,7 @@ class Pairwise(Judged, frozen=True):
         if self.takes_value:
             return as_text(self.wanted(case)).strip()
         if not judge.judges.baseline:
-            raise MetricError("`against: baseline` needs the baseline's answer. Give the judges a `baseline`")
+            raise MetricError(Reason("metric_error.needs_baseline"))
         answer = read(judge.judges.baseline(case), self.of)
         return "" if is_empty(answer) else as_text(answer).strip()
 

@@ -33,7 +33,7 @@ def schema_validator(schema: Any) -> Any:
     import referencing
 
     if not isinstance(schema, dict):
-        raise ValueError("must be a JSON Schema, such as {type: object, required: [name]}")
+        raise ValueError(Reason("metric_option.not_a_schema"))
     # The type stubs leave out `check_schema`'s second argument.
     draft: Any = jsonschema.validators.validator_for(schema)
     formats = deepcopy(draft.FORMAT_CHECKER)
@@ -42,8 +42,10 @@ def schema_validator(schema: Any) -> Any:
         draft.check_schema(schema, format_checker=formats)
     except jsonschema.SchemaError as error:
         if error.validator_value == "regex":
-            raise ValueError(f"the schema is wrong at {error.json_path[:200]}: {error.cause}") from None
-        raise ValueError(f"the schema is wrong at {error.json_path}: {error.message}. Correct it") from None
+            raise ValueError(
+                Reason("metric_option.schema_pattern", place=error.json_path[:200], cause=str(error.cause))
+            ) from None
+        raise ValueError(Reason("metric_option.schema", place=error.json_path, cause=error.message)) from None
     _check_references(schema)
     # With an empty registry, a remote $ref is never fetched.
     return _with_time_limit(draft)(schema, registry=referencing.Registry())
@@ -57,7 +59,7 @@ def schema_errors(validator: Any, document: Any) -> Reason | None:
     try:
         errors = list(islice(validator.iter_errors(document), MAX_ERRORS_SHOWN))
     except RecursionError:
-        raise MetricError("the schema's $ref leads back to itself without end. Correct it") from None
+        raise MetricError(Reason("metric_error.endless_ref")) from None
     faults = [Reason("metric.against_schema", path=error.json_path, fault=_as_reason(error)) for error in errors]
     return join_reasons(faults) if faults else None
 
@@ -77,7 +79,7 @@ def _check_references(schema: dict[str, Any]) -> None:
             try:
                 resolver.lookup(reference)
             except Unresolvable:
-                raise ValueError(f'the $ref "{reference}" points to nothing in the schema. Put it in $defs') from None
+                raise ValueError(Reason("metric_option.unknown_ref", reference=reference)) from None
         waiting += [(child, resolver.in_subresource(child)) for child in resource.subresources()]
 
 

@@ -80,7 +80,7 @@ class OneText(TextComparison, frozen=True):
     def prepare(self, value: Any) -> Any:
         """Returns the text. Raises ValueError for a list or an object."""
         if isinstance(value, (list, Mapping)):
-            raise ValueError(f"{self.type} takes one text. Quote it, or for a list use a type such as contains-any")
+            raise ValueError(Reason("metric_option.one_text", type=self.type))
         return normal(value)
 
 
@@ -245,7 +245,7 @@ class Regex(TextComparison, frozen=True):
     def prepare(self, value: Any) -> Pattern:
         """Returns the compiled pattern. Raises ValueError if it is wrong or too large."""
         if isinstance(value, (list, Mapping)):
-            raise ValueError("regex takes one pattern. Put it in single quotes")
+            raise ValueError(Reason("metric_option.one_pattern"))
         return compile_pattern(as_text(value), self.ignore_case)
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
@@ -267,9 +267,9 @@ class Length(Metric, frozen=True):
     @model_validator(mode="after")
     def _check_range(self) -> Self:
         if self.max is None and "min" not in self.model_fields_set:
-            raise ValueError("length has no limit. Give min, max or both")
+            raise ValueError(Reason("metric_option.no_length"))
         if self.max is not None and self.min > self.max:
-            raise ValueError("min is above max. Swap them")
+            raise ValueError(Reason("metric_option.min_above_max"))
         return self
 
     def targets(self, transcript: Transcript) -> list[Any]:
@@ -316,7 +316,7 @@ class Number(ValueMetric, frozen=True):
         """Returns the readings of the expected number. Raises ValueError unless the value holds exactly one."""
         numbers = _numbers(value)
         if len(numbers) != 1 or not numbers[0][0].is_finite():
-            raise ValueError(f"{quote(value)} is not one number. Write it as 1280.5")
+            raise ValueError(Reason("metric_option.one_number", value=quote(value)))
         return numbers[0]
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
@@ -347,13 +347,13 @@ class Similar(ValueMetric, frozen=True):
     def prepare(self, value: Any) -> list[str]:
         """Returns the texts to compare with."""
         if isinstance(value, Mapping) or from_cell(value) == []:
-            raise ValueError("similar takes a text, or a list of texts. Give one")
+            raise ValueError(Reason("metric_option.texts"))
         return as_phrases(value) if isinstance(from_cell(value), list) else [normal(value)]
 
     def assess(self, target: Any, case: Case, transcript: Transcript, judges: Judges | None, attempt: int) -> Score:
         """Returns the highest cosine similarity, from 0 to 1. Raises MetricError without an embedder."""
         if not judges or not judges.cosines:
-            raise MetricError("similar needs an embedder. Give the judges their `cosines`")
+            raise MetricError(Reason("metric_error.needs_embedder"))
         wanted = self.wanted(case)
         cosine, closest = max(zip(judges.cosines(normal(target), wanted), wanted, strict=True))
         return Score(min(1, max(0, cosine)), Reason("metric.similarity", cosine=float(cosine), wanted=excerpt(closest)))

@@ -167,10 +167,10 @@ def expected_calls(value: Any) -> list[ExpectedCall]:
         lacks_args = isinstance(item, Mapping) and item.keys().isdisjoint(ARGUMENT_KEYS)
         # An unknown key there is probably a misspelling, which would let any arguments pass.
         if lacks_args and (unknown := item.keys() - KNOWN_KEYS):
-            raise ValueError(f'an expected call has the unknown key "{min(unknown)}". Write it as {{name, args}}')
+            raise ValueError(Reason("metric_option.call_key", key=min(unknown)))
     calls = [ExpectedCall(*name_and_args(item)) for item in items]
     if wrong := [call.name for call in calls if call.args is not None and not isinstance(call.args, Mapping)]:
-        raise ValueError(f"the arguments of {wrong[0]} are not an object. Write them as {{query: x}}")
+        raise ValueError(Reason("metric_option.call_arguments", tool=wrong[0]))
     return calls
 
 
@@ -184,7 +184,7 @@ def name_and_args(call: Any) -> tuple[str, Any]:
     if isinstance(call, str):
         return call.strip(), None
     if not isinstance(call, Mapping) or not isinstance(call.get("name"), str):
-        raise ValueError(f"{quote(call)} is not a tool call. Write a name, or {{name: search, args: {{query: x}}}}")
+        raise ValueError(Reason("metric_option.not_a_call", call=quote(call)))
     for key in ARGUMENT_KEYS:
         if not is_empty(call.get(key)):
             return call["name"], from_json(call[key])
@@ -231,7 +231,7 @@ def _record_message(message: Message, step: int, calls: list[ToolCall]) -> None:
     if waiting:
         (matching or waiting)[0].result = message
     elif not any(call.id and call.id == message.get("tool_call_id") for call in calls):
-        raise ValueError(f"a tool's result has no call before it: {quote(message, 200)}. Record the call too")
+        raise ValueError(Reason("shape.result_without_call", message=quote(message, 200)))
 
 
 def _parse_calls(written: list[Any], step: int) -> Iterator[ToolCall]:

@@ -170,7 +170,7 @@ class Efficiency(ExpectingCalls, frozen=True):
         """Returns the number of calls that are needed."""
         if isinstance(value, (int, float)) or (isinstance(value, str) and value.strip().isdecimal()):
             if not as_text(value).strip().isdecimal():
-                raise ValueError(f"{value} is no number of calls. Write a whole number, or the list of calls")
+                raise ValueError(Reason("metric_option.not_a_count", value=value))
             return int(value)
         return len(expected_calls(value))
 
@@ -192,7 +192,7 @@ class ToolSchema(ToolMetric, ValueMetric, frozen=True):
             return None
         tools: list[Any] = [tool.get("function", tool) if isinstance(tool, Mapping) else {} for tool in as_list(value)]
         if not all(isinstance(tool, Mapping) and isinstance(tool.get("name"), str) for tool in tools):
-            raise ValueError("value must list the tools. Write each as {name: search, parameters: a JSON Schema}")
+            raise ValueError(Reason("metric_option.tools"))
         return {tool["name"]: schema_validator(tool.get("parameters") or {}) for tool in tools}
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
@@ -345,7 +345,7 @@ class Cap(Metric, frozen=True):
     unit: ClassVar[str]
     reason_kind: ClassVar[str]
     """The key of the message that reports the amount and the limit."""
-    if_unknown: ClassVar[str] = "Have the agent report its `usage`"
+    if_unknown: ClassVar[str] = Reason("metric_error.report_usage")
     """The advice for a transcript that does not give the amount."""
 
     max: float = Field(ge=0, allow_inf_nan=False)
@@ -358,16 +358,16 @@ class Cap(Metric, frozen=True):
         """Returns 1 if the amount is within the limit. Raises ValueError if it is unknown."""
         amount = self.amount(transcript)
         if amount is None:
-            raise ValueError(f"the reply does not say how many {self.unit} it took. {self.if_unknown}")
+            raise ValueError(Reason("metric_error.amount_unknown", unit=self.unit, advice=self.if_unknown))
         return Score(round(amount, 12) <= self.max, Reason(self.reason_kind, amount=amount, most=self.max))
 
 
 class Latency(Cap, frozen=True):
     """`latency`: a limit on the time that the answer took."""
 
-    unit: ClassVar[str] = "milliseconds"
+    unit: ClassVar[str] = Reason("metric_phrase.milliseconds")
     reason_kind: ClassVar[str] = "metric.milliseconds"
-    if_unknown: ClassVar[str] = "Give the transcript its `latency_ms`"
+    if_unknown: ClassVar[str] = Reason("metric_error.report_latency")
 
     def amount(self, transcript: Transcript) -> float | None:
         """Returns the milliseconds taken."""
@@ -377,7 +377,7 @@ class Latency(Cap, frozen=True):
 class Tokens(Cap, frozen=True):
     """`tokens`: a limit on the tokens used."""
 
-    unit: ClassVar[str] = "tokens"
+    unit: ClassVar[str] = Reason("metric_phrase.tokens")
     reason_kind: ClassVar[str] = "metric.tokens"
 
     def amount(self, transcript: Transcript) -> float | None:
@@ -390,7 +390,7 @@ class Tokens(Cap, frozen=True):
 class Cost(Cap, frozen=True):
     """`cost`: a limit on the money spent."""
 
-    unit: ClassVar[str] = "USD"
+    unit: ClassVar[str] = Reason("metric_phrase.usd")
     reason_kind: ClassVar[str] = "metric.usd"
 
     def amount(self, transcript: Transcript) -> float | None:
@@ -401,7 +401,7 @@ class Cost(Cap, frozen=True):
 class Steps(Cap, frozen=True):
     """`steps`: a limit on the number of tool calls."""
 
-    unit: ClassVar[str] = "tool calls"
+    unit: ClassVar[str] = Reason("metric_phrase.tool_calls")
     reason_kind: ClassVar[str] = "metric.steps"
 
     def amount(self, transcript: Transcript) -> float | None:

@@ -37,6 +37,7 @@ from promptvet_metrics.conversations.parts import (
     read_result,
     speaks_of_calls,
 )
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Message, as_text, from_cell, from_json, wrap_in_list
 
 # OpenAI's name for each role. All roles and keys here are written as `normal_name` gives them.
@@ -186,7 +187,7 @@ def _convert_item(item: Any) -> list[Message]:
         return [item]
     # In OpenAI's Harmony format and ChatGPT's exports, a call is a message that is addressed to the tool.
     if isinstance(item, Mapping) and item.get("recipient") not in (None, "all", "user", "assistant"):
-        raise UnknownShape("a message that may hold a tool call", item)
+        raise UnknownShape(Reason("shape.message"), item)
     if messages := _unwrap(item):
         return [converted for message in messages for converted in _convert_message(message)]
     if is_tool_part(item) or (isinstance(item, Mapping) and kind_of(item) in IGNORED):
@@ -349,7 +350,7 @@ def _listed_calls(fields: Mapping[str, Any]) -> list[ParsedPart]:
     for key in CALL_KEYS:
         written = from_cell(fields.get(key) or [])
         if not isinstance(written, (list, Mapping)):
-            raise UnknownShape("a list of tool calls", written)
+            raise UnknownShape(Reason("shape.calls"), written)
         names = {call.name for call in calls if isinstance(call, CallPart)}
         read = [read_call(call) for call in wrap_in_list(written)]
         # Some servers repeat a tool call in the older `function_call`.
@@ -368,7 +369,7 @@ def _refuse_hidden_calls(message: Message, role: str, content: Any) -> None:
     is_suspect_role = role not in ROLES.values() and (speaks_of_calls(role) or hides_call(from_cell(content)))
     is_call = isinstance(content, Mapping) and hides_call(content)
     if role not in RESULT_ROLES and (has_unknown_keys or is_suspect_role or is_call or hides_call(rest)):
-        raise UnknownShape("a message that may hold a tool call", message)
+        raise UnknownShape(Reason("shape.message"), message)
 
 
 def _is_openai(message: Message, listed: list[ParsedPart]) -> bool:

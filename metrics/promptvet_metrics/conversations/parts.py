@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from promptvet_metrics.reasons import Reason
 from promptvet_metrics.records import Message, as_text, from_json, quote
 
 # The keys under which a call may hold the tool's name, its arguments and its id, in order of preference.
@@ -76,7 +77,7 @@ class UnknownShape(ValueError):
     """Raised for a message, or a part of one, in no format that is known."""
 
     def __init__(self, what: str, value: Any) -> None:
-        super().__init__(f"cannot read {what}: {quote(value, 200)}. Write the conversation in OpenAI's chat format")
+        super().__init__(Reason("shape.unknown", what=what, value=quote(value, 200)))
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def read_part(part: Any) -> list[ParsedPart]:
     if isinstance(part, str):
         return [part]
     if not isinstance(part, Mapping):
-        raise UnknownShape("a part of a message", part)
+        raise UnknownShape(Reason("shape.part"), part)
     kind = kind_of(part)
     fields = by_normal_key(part)
     if not kind:
@@ -136,7 +137,7 @@ def read_part(part: Any) -> list[ParsedPart]:
         return [MediaPart(part)]
     if kind in IGNORED or str(part.get("type")).startswith("data-"):
         return []
-    raise UnknownShape("a part of a message", part)
+    raise UnknownShape(Reason("shape.part"), part)
 
 
 def read_call(call: Any) -> CallPart:
@@ -155,7 +156,7 @@ def read_call(call: Any) -> CallPart:
         fields |= by_normal_key(inner)
     name = first_of(fields, (*NAME_KEYS, "function"))
     if not isinstance(name, str):
-        raise UnknownShape("a tool call", call)
+        raise UnknownShape(Reason("shape.call"), call)
     return CallPart(first_of(fields, ID_KEYS) or name, name, first_of(fields, ARGUMENT_KEYS))
 
 
@@ -291,7 +292,7 @@ def _read_keyed(key: str, fields: Mapping[str, Any], part: Any) -> list[ParsedPa
         return [MediaPart({"type": key, **part})]
     if key in IGNORED:
         return []
-    raise UnknownShape("a part of a message", part)
+    raise UnknownShape(Reason("shape.part"), part)
 
 
 def _read_hosted(kind: str, fields: Mapping[str, Any]) -> list[ParsedPart]:

@@ -32,7 +32,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from promptvet.config.files import parse_json, read_text, to_json, write_files
 from promptvet.errors import InputError
-from promptvet.notices import AS_DATA, Text
+from promptvet.notices import AS_DATA, Notice, Text
 from promptvet_metrics.records import digest
 
 FORMAT = 3
@@ -249,7 +249,7 @@ def read_lock(path: Path) -> Lock:
     """Returns the lock in a file, or an empty one if there is no file. Raises InputError if it cannot be read."""
     if not path.exists():
         return Lock()
-    advice = "Restore it from version control. Deleting it draws a new split, which may hold out cases you tuned on."
+    advice = Notice("file.restore_lock")
     try:
         content = parse_json(read_text(path), path)
         stored_format = content.get("format") if isinstance(content, dict) else None
@@ -258,10 +258,10 @@ def read_lock(path: Path) -> Lock:
         if stored_format == 2:
             return Lock.model_validate(content | {"format": FORMAT})
         if isinstance(stored_format, int) and stored_format > FORMAT:
-            advice = "A newer promptvet wrote it. Upgrade promptvet."
+            advice = Notice("file.newer_lock")
         return Lock.model_validate(content)
     except (InputError, ValidationError):
-        raise InputError(f"{path}: cannot be read as a lock file. {advice}") from None
+        raise InputError(Notice("file.not_a_lock", path=path, advice=advice)) from None
 
 
 @contextmanager

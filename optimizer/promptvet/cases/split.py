@@ -64,7 +64,7 @@ class Split:
         if not cases and name == "train":
             raise InputError(Notice("warning.no_train", fix=Notice("warning.no_train_to_score")))
         if not cases:
-            raise InputError(f'--split: no case is in "{name}". Use train or all, or raise `cases.holdout`.')
+            raise InputError(Notice("option.empty_side", name=name))
         return cases
 
 

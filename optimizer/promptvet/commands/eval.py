@@ -77,7 +77,7 @@ def evaluate(
     if save_baseline:
         check_can_save(Path(save_baseline), loaded, cases)
     if junit_xml:
-        check_replaceable(Path(junit_xml), MARK, "JUnit file")
+        check_replaceable(Path(junit_xml), MARK, Notice("file.kind_junit"))
     saved = read_gate_baseline(Path(baseline), loaded, cases, warnings.add) if baseline else None
 
     limits = loaded.settings.gate
@@ -138,7 +138,9 @@ def _filtered(experiment: Experiment, split: str, where: Sequence[str]) -> list[
         if split == "train" or not experiment.cases.holdout:
             raise
         # The usual message lists the field's values, which would show held-out cases.
-        raise InputError(f"--where: no case has {' and '.join(where)}. Check each, as in category=billing.") from None
+        raise InputError(
+            Notice("option.where_matches_none", conditions=Notice("input.all", names=list(where)))
+        ) from None
 
 
 def _sampled(experiment: Experiment, cases: list[Case], size: int | None) -> list[Case]:
@@ -146,7 +148,7 @@ def _sampled(experiment: Experiment, cases: list[Case], size: int | None) -> lis
     if size is None:
         return cases
     if size < 1:
-        raise InputError("--sample: give the number of cases to score, 1 or more.")
+        raise InputError(Notice("option.sample"))
     labels = labels_of(cases)
     slices = experiment.settings.cases.slices
     return stable_sample(cases, size, lambda case: (labels[case.id], *(slice_value(case, field) for field in slices)))

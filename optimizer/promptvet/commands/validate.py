@@ -188,7 +188,7 @@ def _ping_models(experiment: Experiment) -> list[Ping]:
         latency_ms = round(sum(reply.latency_ms or 0 for reply in replies), 1)
         pings.append(Ping(model=alias, role=name, calls=share.calls, latency_ms=latency_ms, usd=share.usd))
     if failures:
-        raise EvaluationError("\n".join(failures))
+        raise EvaluationError(Notice("input.lines", lines=failures))
     return pings
 
 
@@ -208,8 +208,12 @@ def _roles_to_ping(experiment: Experiment) -> list[ModelRole | None]:
 def _describe_failure(role: ModelRole | None, error: Exception) -> str:
     who = f'Model "{role.alias}"' if role else "The agent"
     # The gateway's own errors already start with who it was.
-    cause = str(error).removeprefix(f"{who}: ")
-    return f"{who} failed as the {role.name}: {cause}" if role else f"{who} failed: {cause}"
+    cause = str(error)
+    if cause.startswith(f"{who}: "):
+        cause = str(getattr(cause, "arguments", {}).get("problem") or cause.removeprefix(f"{who}: "))
+    if not role:
+        return Notice("error.agent_failed", cause=cause)
+    return Notice("error.model_failed", alias=role.alias, role=Notice(f"phrase.role_{role.name}"), cause=cause)
 
 
 def _ping(experiment: Experiment, role: ModelRole | None, gateway: Gateway, ledger: Ledger) -> list[Transcript]:
@@ -261,4 +265,4 @@ def _check_not_truncated(reply: Transcript, role: ModelRole) -> None:
     The agent's model may have a deliberately low limit that only fits a label, so it passes if it produced any text.
     """
     if reply.truncated and not (role.name == "agent" and reply.output.strip()):
-        raise CaseError("even a short reply was cut short. Raise `max_tokens`, or have it think less.")
+        raise CaseError(Notice("error.short_reply_cut"))

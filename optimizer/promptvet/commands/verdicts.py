@@ -123,16 +123,15 @@ def vet(
     baselines = {"--against": against, "--without": without, "--baseline": baseline}
     given = [option for option, value in baselines.items() if value is not None]
     if len(given) > 1:
-        raise InputError(f"{given[0]} and {given[1]} each name the baseline. Give one of the two.")
+        raise InputError(Notice("vet_error.two_baselines", first=given[0], second=given[1]))
     if against_url is not None and against is None:
-        raise InputError("--against-url: goes with --against, which names the revision that it serves. Add that.")
+        raise InputError(Notice("vet_error.url_alone"))
     if without is not None and no_worse:
-        raise InputError("--without: tests whether the part helps, so leave out --no-worse.")
+        raise InputError(Notice("vet_error.without_no_worse"))
     if reset_anchor and train_only:
-        raise InputError("--reset-anchor: takes the baseline's held-out scores, so leave out --train-only.")
+        raise InputError(Notice("vet_error.anchor_train_only"))
     if not files and not aliases and not given:
-        options_to_give = "`--prompt`, `--model`, `--against`, `--without` or `--baseline`"
-        raise InputError(f"vet: there is nothing to compare. Give {options_to_give}.")
+        raise InputError(Notice("vet_error.nothing"))
 
     warnings = Warnings()
     overrides = {"confirm": {"repeat": repeat}}
@@ -253,7 +252,7 @@ def _plan(
     if baseline.without:
         claim = Claim.named("better", experiment.settings.confirm)
     if reset_anchor and claim.needs_gain:
-        raise InputError("--reset-anchor: only a claim with a margin has an anchor. Add --no-worse, or leave it out.")
+        raise InputError(Notice("vet_error.anchor_needs_margin"))
     if saved_scores is not None and experiment.is_sealed:
         raise InputError(Notice("sealing.no_saved_scores"))
     if saved_scores is not None:
@@ -315,22 +314,21 @@ def _run_with_winner(journal: Journal, run: str | loading.Experiment | None) -> 
     """Returns the run whose winner is to be confirmed. Raises InputError if it has no winner that can be."""
     earlier = find_run(journal, run, with_verdict=True)
     if earlier.tunes_rubric:
-        raise InputError(f"Run {earlier.id} tuned a rubric. Label more rows, and run `calibrate --improve` again.")
+        raise InputError(Notice("vet_error.tuned_rubric", run=earlier.id))
     # An unfinished `confirm` stands for the run whose winner it was testing.
     if earlier.search and not earlier.result:
         earlier = journal.run(earlier.search)
     result = stored_result(journal, earlier, OptimizeResult)
     if not result.winner:
-        raise InputError(f"Run {earlier.id} is {result.verdict}: it has no winner to confirm. Name another run.")
+        raise InputError(Notice("vet_error.no_winner", run=earlier.id, verdict=result.verdict))
     if result.saved_scores:
-        raise InputError(
-            f"Run {earlier.id} was tested against saved scores, and the old model has none for fresh cases. "
-            "If it still answers, save more cases with `eval --split all --save-baseline F`, and `vet` again."
-        )
+        raise InputError(Notice("vet_error.saved_scores", run=earlier.id))
     return earlier
 
 
 def _check_unchanged(experiment: Experiment, earlier: Run) -> None:
     now = experiment.fingerprint()
     if changed := [part for part in MEASURED_WITH if now.get(part) != earlier.fingerprint.get(part)]:
-        raise InputError(f"{experiment.source.label}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")
+        raise InputError(
+            Notice("vet_error.changed", place=experiment.source.label, changed=", ".join(changed), run=earlier.id)
+        )

@@ -36,7 +36,7 @@ from promptvet.config.parts import (
 from promptvet.config.prompts import Candidate, Content, check_syntax
 from promptvet.config.settings import Settings
 from promptvet.config.validation import dotted, explain, read_metric
-from promptvet.errors import InputError, Problems, suggest
+from promptvet.errors import InputError, Problems, at, suggest
 from promptvet.notices import Notice
 from promptvet_metrics import Case, Metric, Transcript
 from promptvet_metrics.grading import TYPES
@@ -162,7 +162,7 @@ def read_source(experiment: AnyExperiment, overrides: Overrides) -> Source:
         raise InputError(Notice("python.not_here", name=path.name.removesuffix(PYTHON_SUFFIX)))
     document = parse_yaml(read_text(path), path)
     if not isinstance(document.value, dict):
-        raise InputError(f"{path}: is not an experiment. Give it the keys prompt, model, cases and metrics.")
+        raise InputError(Notice("setting.not_an_experiment", path=path))
     return _validate(document, _with_overrides(document.value, overrides))
 
 
@@ -246,7 +246,7 @@ def _validate(document: Document, keys: dict[str, Any]) -> Source:
         return Source(document, Settings.model_validate(keys))
     except ValidationError as error:
         for key_path, problem in explain(error, Settings):
-            problems.append(f"{document.location(key_path)}: {dotted(key_path)}: {problem}")
+            problems.append(at(f"{document.location(key_path)}: {dotted(key_path)}", problem))
     # Loading stops here, so the mistakes in the metrics are reported now too.
     if isinstance(document.value.get("metrics"), dict):
         with problems.collect():
@@ -286,22 +286,19 @@ def _problems_with_parts(source: Source) -> Iterator[str]:
     if not settings.agent.is_own:
         for key in ("prompt", "model"):
             if not getattr(settings, key):
-                yield f"{source.place(key)}: is required unless you bring your own `agent`. Add it."
+                yield Notice("setting.required_for_builtin", place=source.place(key))
         instruction_parts = settings.prompt.keys() - {tool.name for tool in settings.agent.tools}
         if settings.prompt and len(instruction_parts) != 1:
-            advice = "Name any other part after the tool that it describes, or add your own `agent`."
-            yield f"{source.place('prompt')}: the built-in agent takes one prompt. {advice}"
+            yield Notice("prompt_error.one_prompt", place=source.place("prompt"))
     if settings.template and settings.agent.judge:
-        yield f"{source.place('template')}: a rubric is filled as `llm-rubric` fills it. Remove this key."
+        yield Notice("setting.rubric_template", place=source.place("template"))
     if not settings.agent.gets_request and (settings.params or settings.search.params):
         place = source.place("params") if settings.params else source.place("search", "params")
-        yield f"{place}: reach an agent only in the request, which one with arguments does not get. Remove them."
+        yield Notice("setting.params_with_args", place=place)
     if settings.run.executor == "ray" and (settings.in_worktree or settings.agent.workspace):
-        cause = "Ray cannot yet give an agent a copy of the repository, or a workspace"
-        yield f"{source.place('run', 'executor')}: {cause}. Use `executor: local`."
+        yield Notice("setting.ray_with_copies", place=source.place("run", "executor"))
     if settings.prompt and settings.agent.args is not None and not settings.in_worktree:
-        cause = "with `args` the agent gets no request, so only a copy of the repository can bring it a prompt"
-        yield f"{source.place('agent', 'worktree')}: {cause}. Remove this key."
+        yield Notice("setting.args_without_worktree", place=source.place("agent", "worktree"))
 
 
 def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]:
@@ -309,20 +306,22 @@ def _problems_with_content(source: Source, baseline: Candidate) -> Iterator[str]
     tool_names = {tool.name for tool in source.settings.agent.tools}
     for part, content in baseline.prompts.items():
         if part in tool_names and not isinstance(content, str):
-            yield f"{source.place('prompt', part)}: a tool's description is plain text. Put it in a .md file."
+            yield Notice("prompt_error.tool_description", place=source.place("prompt", part))
     yield from _problems_with_places(source, baseline)
     for index, part in enumerate(source.settings.search.frozen):
         if not any(belongs_to(name, part) for name in baseline.prompts):
             advice = suggest(part, baseline.prompts, "parts")
-            yield f'{source.place("search", "frozen", index)}: there is no part "{part}". {advice}'
+            yield Notice(
+                "prompt_error.unknown_part", place=source.place("search", "frozen", index), part=part, advice=advice
+            )
     for name, options in source.settings.metrics.items():
         part = str(options.get("part")) if isinstance(options, dict) else ""
         if "/" in part and not any(belongs_to(other, part) for other in baseline.prompts):
             advice = suggest(part, baseline.prompts, "parts")
-            yield f'{source.place("metrics", name)}: there is no part "{part}". {advice}'
+            yield Notice("prompt_error.unknown_part", place=source.place("metrics", name), part=part, advice=advice)
     for index, text in enumerate(source.settings.search.keep):
         if text not in baseline.text:
-            yield f"{source.place('search', 'keep', index)}: is not in the prompt. Copy it exactly."
+            yield Notice("prompt_error.not_kept", place=source.place("search", "keep", index))
 
 
 def _problems_with_places(source: Source, baseline: Candidate) -> Iterator[str]:
@@ -334,16 +333,15 @@ def _problems_with_places(source: Source, baseline: Candidate) -> Iterator[str]:
         where = source.place("prompt", source.parts.part_of(name))
         taken = keys_by_file.setdefault(place.file.resolve(), {})
         if other := next((other for key, other in taken.items() if not key or place.key in ("", key)), None):
-            yield f'{where}: {place} is in the part "{other}" too. Keep one.'
+            yield Notice("prompt_error.in_two_parts", place=where, text=str(place), other=other)
         taken[place.key] = name
         if place.file.name == MANIFEST and not place.key:
-            yield f"{where}: export writes a file of that name. Rename it."
+            yield Notice("prompt_error.name_of_manifest", place=where)
         if place.folder and not settings.agent.is_own:
-            yield f"{where}: is a folder, which only your own `agent` can take. Name one file of it."
+            yield Notice("prompt_error.folder", place=where)
             return
         if place.key and not settings.in_worktree and expressions_in(read_bytes(place.file), place.file, place.key):
-            cause = "is an f-string, which only the code around it can fill"
-            yield f"{where}: {cause}. Run that code as a `python` or `command` agent, with `worktree` on."
+            yield Notice("prompt_error.f_string", place=where)
 
 
 def _check_template(source: Source, name: str, content: Content, file: Path) -> None:
@@ -363,7 +361,7 @@ def read_replacement(source: Source, prompts: Mapping[str, Content], name: str, 
         name = f"{name}/{SKILL_FILE}"
     own = source.parts.place(name)
     if own.file.is_dir() != given.file.is_dir() and given.file.exists():
-        raise InputError(f"{path}: of it and {own}, one is a folder and the other a file. Give them the same form.")
+        raise InputError(Notice("prompt_error.folder_and_file", path=path, other=own))
     if own.folder:
         new = {name: content_in(source.objects.read(given.file), given._replace(folder=own.folder))}
     else:
@@ -375,10 +373,9 @@ def read_replacement(source: Source, prompts: Mapping[str, Content], name: str, 
     for changed, content in replaced.items():
         old = prompts.get(changed, "")
         if isinstance(content, str) != isinstance(old, str):
-            cause = f"of it and {source.settings.prompt[name]}, one is text and the other a list of messages"
-            raise InputError(f"{path}: {cause}. Give them the same form.")
+            raise InputError(Notice("prompt_error.text_and_messages", path=path, other=source.settings.prompt[name]))
         if objection := source.parts.objection(changed, old, content):
-            raise InputError(f"{path}: {objection}. Correct it.")
+            raise InputError(Notice("prompt_error.objection", path=path, cause=objection))
         if changed in new:
             _check_template(source, changed, content, given.file)
     return replaced
@@ -400,10 +397,10 @@ def read_variants(source: Source, baseline: Candidate) -> dict[str, dict[str, Co
             for part, file in files.items():
                 if not any(belongs_to(name, part) for name in prompts):
                     advice = suggest(part, source.settings.prompt, "parts")
-                    raise InputError(f"name the part that it replaces: {{part: file}}. {advice}")
+                    raise InputError(Notice("prompt_error.name_the_part", advice=advice))
                 prompts = read_replacement(source, prompts, part, str(source.folder / file))
             if added := prompts.keys() - baseline.prompts.keys():
-                raise InputError(f"adds {min(added)}, and a search only edits files. Try it with `vet --prompt`.")
+                raise InputError(Notice("prompt_error.adds_file", file=min(added)))
             variants[", ".join(files.values())] = prompts
     problems.raise_any()
     return variants

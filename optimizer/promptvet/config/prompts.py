@@ -25,6 +25,7 @@ from typing import Any
 from promptvet.config.files import as_field, parse_json, parse_yaml, read_text, to_json, to_yaml
 from promptvet.config.templates import PLAIN, FormatSyntax, Syntax, Template, TemplateFault, signs_in
 from promptvet.errors import InputError, Problems, suggest
+from promptvet.notices import Notice
 from promptvet_metrics import Case
 from promptvet_metrics.attachments import known_by_text
 from promptvet_metrics.conversations import to_openai_where_known
@@ -309,14 +310,14 @@ def check_syntax(content: Content, path: Path, syntax: Syntax) -> None:
             syntax.names(template.text)
         except TemplateFault as error:
             place = template.place(error.line)
-            problems.append(f"{place}: is not valid for `template: {syntax.name}`: {error.cause}.")
+            problems.append(Notice("prompt_error.syntax", place=place, syntax=syntax.name, cause=error.cause))
     problems.raise_any()
 
 
 def parse_prompt(text: str, path: Path) -> Content:
     """Returns the messages in a JSON or YAML file's text, or any other file's text as it is. Raises InputError."""
     if not text.strip():
-        raise InputError(f"{path}: the prompt is empty. Write the instruction in it.")
+        raise InputError(Notice("prompt_error.empty", path=path))
     match path.suffix.lower():
         case ".json":
             return _checked_messages(parse_json(text, path), path)
@@ -334,17 +335,19 @@ def prompt_file_text(content: Content, file_name: str) -> str:
 
 def _checked_messages(value: Any, path: Path) -> list[Message]:
     if not isinstance(value, list) or not value:
-        raise InputError(f"{path}: must be a list of {{role, content}} messages. For plain text, name it .md.")
+        raise InputError(Notice("prompt_error.not_messages", path=path))
     return [_checked_message(message, f"{path}: message {number}") for number, message in enumerate(value, 1)]
 
 
 def _checked_message(message: Any, place: str) -> Message:
     if not isinstance(message, dict) or message.keys() != {"role", "content"}:
-        raise InputError(f"{place}: must have the keys role and content, and no others.")
+        raise InputError(Notice("prompt_error.message_keys", place=place))
     role = message["role"]
     content = message["content"]
     if role not in ROLES:
-        raise InputError(f'{place}: unknown role "{role}". {suggest(str(role), ROLES, "roles")}')
+        raise InputError(
+            Notice("prompt_error.unknown_role", place=place, role=role, advice=suggest(str(role), ROLES, "roles"))
+        )
     if is_empty(content) or isinstance(content, (dict, list)):
-        raise InputError(f"{place}: content must be text. Fill it in, and quote it if it starts with {{ or [.")
+        raise InputError(Notice("prompt_error.content", place=place))
     return {"role": role, "content": as_text(as_field(content))}

@@ -51,6 +51,7 @@ from promptvet.config.validation import (
     checked_tracking_uri,
     shorthand_for,
 )
+from promptvet.notices import Notice
 from promptvet_metrics.metric import Share, TranscriptPath, or_else
 from promptvet_metrics.records import fields_in, wrap_in_list
 from promptvet_metrics.schemas import schema_validator
@@ -101,12 +102,12 @@ class Model(Section, frozen=True):
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
         if "command" in self.model_fields_set and not self.command:
-            raise ValueError("`command` is empty. Write it as [my-llm-cli, --quiet]")
+            raise ValueError(Notice("setting.empty_model_command"))
         if not self.name:
-            raise ValueError("needs a `name`, such as openai/gpt-4o-mini, or a `command`. Add one")
+            raise ValueError(Notice("setting.model_kind"))
         for key in ("base_url", "headers", "params"):
             if self.command and getattr(self, key):
-                raise ValueError(f"`{key}` is for a served model, and a `command` takes only arguments. Remove it")
+                raise ValueError(Notice("setting.served_only", key=key))
         return self
 
 
@@ -141,7 +142,7 @@ class Tool(Section, frozen=True):
     @model_validator(mode="after")
     def _check_one_source(self) -> Self:
         if self.python and self.model_fields_set & {"result", "results"}:
-            raise ValueError("has both a function and canned results. Keep one")
+            raise ValueError(Notice("setting.tool_source"))
         return self
 
     def declared(self, description: str | None = None) -> dict[str, Any]:
@@ -176,23 +177,23 @@ class AgentSettings(Section, frozen=True):
     def _check_kind(self) -> Self:
         kinds = [kind for kind in AGENT_KINDS if kind in self.model_fields_set]
         if len(kinds) > 1:
-            raise ValueError(f"is both `{kinds[0]}` and `{kinds[1]}`. Keep one")
+            raise ValueError(Notice("setting.two_kinds", first=kinds[0], second=kinds[1]))
         if "command" in kinds and not self.command:
-            raise ValueError("`command` is empty. Write it as [node, agent.js]")
+            raise ValueError(Notice("setting.empty_agent_command"))
         for key, needed in AGENT_KEYS_NEED.items():
             if key in self.model_fields_set and not getattr(self, needed):
-                raise ValueError(f"`{key}` goes with `{needed}`. Add that, or remove it")
+                raise ValueError(Notice("setting.goes_with", key=key, needed=needed))
         if self.worktree and not self.is_code:
-            raise ValueError("`worktree` goes with `python` or `command`. Remove it")
+            raise ValueError(Notice("setting.worktree"))
         if self.state and not self.gets_request:
-            raise ValueError("`state` is sent in the request, which an agent with arguments does not get. Remove it")
+            raise ValueError(Notice("setting.state_with_args"))
         if self.state and (self.recorded or self.judge):
-            raise ValueError(f"a `{self.kind}` agent runs no tools, so it has no `state`. Remove it")
+            raise ValueError(Notice("setting.state_without_tools", agent=self.kind))
         if self.state and self.kind == "tools" and not any(tool.python for tool in self.tools):
-            raise ValueError("`state` is for tools with a `python` function, and there are none. Add one, or remove it")
+            raise ValueError(Notice("setting.state_without_functions"))
         names = [tool.name for tool in self.tools]
         if repeated := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f'two tools are called "{repeated[0]}". Rename one')
+            raise ValueError(Notice("setting.repeated_tool", name=repeated[0]))
         return self
 
     @property
@@ -228,7 +229,7 @@ class SimulatedUserSettings(Section, frozen=True):
     @classmethod
     def _check_stop(cls, stop: str) -> str:
         if not stop.strip():
-            raise ValueError('is blank. Write a mark that no user would type, such as "###DONE###"')
+            raise ValueError(Notice("setting.blank_stop"))
         return stop.strip()
 
 
@@ -240,9 +241,7 @@ class Columns(Section, frozen=True):
     id: String = "id"
 
 
-ShareOrPaths = Annotated[
-    Annotated[float, Field(ge=0, le=1)] | Strings | None, or_else("write a share such as 0.3, or a path")
-]
+ShareOrPaths = Annotated[Annotated[float, Field(ge=0, le=1)] | Strings | None, or_else(Notice("setting.share_or_path"))]
 
 
 class Cases(Section, frozen=True):
@@ -268,7 +267,7 @@ class Cases(Section, frozen=True):
         is_split_by_share = self.path and not self.train and not has_holdout_files
         is_split_by_file = self.train and has_holdout_files and not self.path
         if not (is_split_by_share or is_split_by_file):
-            raise ValueError("give `path` (with `holdout` as a share), or `train` and `holdout` as paths")
+            raise ValueError(Notice("setting.case_sources"))
         return self
 
 
@@ -286,9 +285,9 @@ class ObjectiveSettings(Section, frozen=True):
         chosen = [kind for kind in (self.mean, self.macro_f1, self.recall) if kind]
         is_unknown_mean = self.mean and not re.fullmatch(r"score|pass_rate|pass\^[1-9][0-9]*", self.mean)
         if len(chosen) != 1 or is_unknown_mean:
-            raise ValueError("write score, pass_rate, pass^k (such as pass^3), macro_f1 or {recall: LABEL}")
+            raise ValueError(Notice("setting.objective"))
         if (self.recall is None) != (self.max_false_positive_rate is None):
-            raise ValueError("recall and max_false_positive_rate go together. Give both")
+            raise ValueError(Notice("setting.recall"))
         return self
 
 
@@ -299,7 +298,7 @@ def _expand_objective(value: Any) -> Any:
     return {"macro_f1": True} if value == "macro_f1" else {"mean": value}
 
 
-SliceMinimum = Annotated[Share | dict[str, Share], or_else("write a score, or one for each value")]
+SliceMinimum = Annotated[Share | dict[str, Share], or_else(Notice("setting.slice_minimum"))]
 
 
 class Gate(Section, frozen=True):
@@ -337,7 +336,7 @@ class RunSettings(Section, frozen=True):
     @model_validator(mode="after")
     def _check_cluster(self) -> Self:
         if self.executor == "ray" and not re.fullmatch(r"[\w.-]+:[0-9]{1,5}", self.address or ""):
-            raise ValueError("ray joins a running cluster. Give its head node in `address`, such as 10.0.0.5:6379")
+            raise ValueError(Notice("setting.ray_address"))
         return self
 
 
@@ -358,14 +357,14 @@ class Range(Section, frozen=True):
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         if self.low >= self.high:
-            raise ValueError("low must be below high")
+            raise ValueError(Notice("setting.range"))
         return self
 
 
 ParamChoices = Annotated[
     Annotated[list[Any], Field(min_length=1)] | Range,
     BeforeValidator(as_json),
-    or_else("write a list of choices, or a range such as {low: 0, high: 1}"),
+    or_else(Notice("setting.param_choices")),
 ]
 PromptVariants = Annotated[
     list[PromptFiles], BeforeValidator(wrap_in_list, json_schema_input_type=list[PromptFiles] | PromptFiles)

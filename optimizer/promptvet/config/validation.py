@@ -20,9 +20,11 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from promptvet.config.files import as_field, as_json
-from promptvet.errors import InputError, suggest
+from promptvet.errors import InputError, at, suggest
+from promptvet.notices import Notice
 from promptvet_metrics import Metric, build_metric
 from promptvet_metrics.grading import metric_class
+from promptvet_metrics.metric import cause_of
 from promptvet_metrics.records import as_text, wrap_in_list
 
 # The request parameters and HTTP headers that promptvet sets itself, and that an experiment cannot override.
@@ -84,9 +86,9 @@ Command = Annotated[list[String], BeforeValidator(_split_command, json_schema_in
 def _checked_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("is not a URL. Write it as http://localhost:8000/v1")
+        raise ValueError(Notice("setting.not_a_url"))
     if parts.password or parts.query:
-        raise ValueError("must hold no password or query, since it is stored. Use api_key_env for the key")
+        raise ValueError(Notice("setting.url_secret"))
     return url
 
 
@@ -107,11 +109,11 @@ BaseUrl = Annotated[String, AfterValidator(_checked_base_url)]
 def _checked_headers(headers: dict[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
-            raise ValueError(f'"{name}" is not a header\'s name. Use letters, digits and hyphens')
+            raise ValueError(Notice("setting.header_name", name=name))
         if name.lower() in RESERVED_HEADERS:
-            raise ValueError(f'"{name}" is a header that promptvet sets itself. Remove it')
+            raise ValueError(Notice("setting.header_reserved", name=name))
         if not (value.isascii() and value.isprintable()):
-            raise ValueError(f'"{name}" must be one line of ASCII. Percent-encode its other characters')
+            raise ValueError(Notice("setting.header_value", name=name))
     return headers
 
 
@@ -121,7 +123,7 @@ Headers = Annotated[dict[str, String], AfterValidator(_checked_headers)]
 
 def _checked_variable_name(name: str) -> str:
     if not name.isidentifier() or _LOOKS_LIKE_AN_API_KEY.search(name):
-        raise ValueError("takes the name of an environment variable, such as MY_KEY, never the key itself")
+        raise ValueError(Notice("setting.variable_name"))
     return name
 
 
@@ -138,7 +140,7 @@ def checked_params(params: dict[str, Any]) -> dict[str, Any]:
     """Returns a model's parameters. Raises ValueError if one of them is reserved."""
     for name in RESERVED_PARAMS:
         if name in params:
-            raise ValueError(f'"{name}" is not a parameter that an experiment can set. Remove it')
+            raise ValueError(Notice("setting.reserved_parameter", name=name))
     return params
 
 
@@ -154,11 +156,11 @@ def checked_tracking_uri(uri: str) -> str:
     try:
         parts = urlsplit(uri)
     except ValueError:
-        raise ValueError("is not an address. Write it as http://localhost:5000") from None
+        raise ValueError(Notice("setting.not_an_address")) from None
     # An unescaped "/", "?" or "#" in a password ends the host early, and pushes the "@" into a later component.
     has_stray_at_sign = parts.netloc and "@" in parts.path + parts.query + parts.fragment
     if has_stray_at_sign or re.search("(?i)pass|pwd|token", parts.query):
-        raise ValueError("has a password that would be stored. Write it as user:password@host, percent-encoded")
+        raise ValueError(Notice("setting.address_secret"))
     return uri
 
 
@@ -175,19 +177,17 @@ def explain(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Ke
         match mistake["type"]:
             case "extra_forbidden":
                 known_keys = _section_at(model, keys[:-1]).model_fields
-                yield keys, f"unknown key. {suggest(str(keys[-1]), known_keys, 'keys')}"
+                yield keys, Notice("setting.unknown_key", advice=suggest(str(keys[-1]), known_keys, "keys"))
             case "default_factory_not_called":
                 continue  # A side effect of a mistake in another key, which is reported itself.
             case "missing":
-                yield keys, "is required. Add it."
+                yield keys, Notice("setting.required")
             case "model_type" | "dict_type":
-                yield keys, "must be keys with values. Write it as {key: value}."
+                yield keys, Notice("setting.not_keys")
             case "string_type":
-                yield keys, "must be text. Put it in quotes."
-            case "value_error":
-                yield keys, sentence(str(mistake["ctx"]["error"]))
+                yield keys, Notice("setting.not_text")
             case _:
-                yield keys, sentence(mistake["msg"].replace("Input should", "must"))
+                yield keys, sentence(cause_of(mistake))
 
 
 def dotted(keys: Sequence[str | int]) -> str:
@@ -197,7 +197,7 @@ def dotted(keys: Sequence[str | int]) -> str:
 
 def sentence(text: str) -> str:
     """Returns the text with a full stop, unless it already ends a sentence."""
-    return text if text.endswith((".", "?")) else f"{text}."
+    return text if text.endswith((".", "?")) else Notice("input.sentence", problem=text)
 
 
 def _section_at(model: type[BaseModel], keys: KeyPath) -> type[BaseModel]:
@@ -228,7 +228,7 @@ def read_metric(name: str, options: Any, folder: Path) -> Metric:
         metric_type = metric_class(options)
         return build_metric({key: as_field(value) for key, value in options.items()}, folder)
     except ValidationError as error:
-        problems = [f"{dotted(('metrics', name, *keys))}: {text}" for keys, text in explain(error, metric_type)]
+        problems = [at(dotted(("metrics", name, *keys)), text) for keys, text in explain(error, metric_type)]
     except ValueError as error:
-        problems = [f"metrics.{name}: {sentence(str(error))}"]
+        problems = [at(f"metrics.{name}", sentence(str(error)))]
     raise InputError(*problems)

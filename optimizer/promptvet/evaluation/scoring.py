@@ -170,7 +170,7 @@ def own_threshold(case: Case) -> float | None:
     with suppress(TypeError, ValueError):
         if 0 <= float(value) <= 1:
             return float(value)
-    raise InputError(f'pass_threshold: "{value}" is not a number from 0 to 1. Write one such as 0.75.')
+    raise InputError(Notice("setting.pass_threshold", value=value))
 
 
 # Summaries

@@ -40,7 +40,7 @@ from promptvet.results import EvalResult, OptimizeResult, Spent, TrialResult
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.hiding import silenced, without_cause
 from promptvet.runs.journal.records import Dropped, Kind, Run, local_uri, run_lock
-from promptvet.runs.journal.store import DISK_ADVICE, Journal
+from promptvet.runs.journal.store import Journal
 from promptvet.runs.ledger import Ledger
 from promptvet.runs.notebook_bar import notebook_bar
 from promptvet.runs.tracking.launcher import Mirror, without_password
@@ -357,9 +357,9 @@ def open_session(
         try:
             stack.enter_context(run_lock(run.id, journal.home))
         except Timeout:
-            raise InputError(f"Run {run.id} is still going in another process. Wait for it, or stop it.") from None
+            raise InputError(Notice("journal.still_going", run=run.id)) from None
         except OSError as error:
-            raise EvaluationError(f"{journal.home}: {error.strerror}. {DISK_ADVICE}.") from None
+            raise EvaluationError(Notice("journal.disk", path=journal.home, cause=str(error.strerror))) from None
         session = Session(experiment, journal, run, budget, warnings, watcher or Watcher(), reuse, stack)
         interrupted = False
         try:
@@ -422,4 +422,4 @@ def tracking_uri(experiment: Experiment, journal: Journal) -> str:
     try:
         return checked_tracking_uri(uri)
     except ValueError as error:
-        raise InputError(f"MLFLOW_TRACKING_URI: {error}.") from None
+        raise InputError(Notice("input.sentence_at", place="MLFLOW_TRACKING_URI", problem=error)) from None

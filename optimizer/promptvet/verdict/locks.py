@@ -191,9 +191,7 @@ def _parse_copy(text: str, place: object) -> EvidenceCopy:
     try:
         return TypeAdapter(EvidenceCopy).validate_json(text)
     except ValidationError:
-        raise InputError(
-            f"{place}: cannot be read. Upgrade promptvet if a newer one wrote it, or restore it."
-        ) from None
+        raise InputError(Notice("file.unreadable_copy", place=place)) from None
 
 
 def _with_evidence(copy: EvidenceCopy, name: str, lock: Lock) -> str:

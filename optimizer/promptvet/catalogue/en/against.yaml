@@ -17,3 +17,4 @@ url_agent: '--against: the code has changed since {revision} ({files}), and a `u
 only_tools: '--against: only the tools have changed since {revision}, and today''s tools answer both sides. Test that with `eval --baseline`, against scores saved before.'
 command_in_workspace: '--against: the agent''s command names {files}, which has changed and is in its workspace, but a workspace belongs to the cases, so both sides get today''s. Move it out of the workspace, or test it with `eval --baseline`.'
 only_workspace: '--against: only the workspace has changed ({files}), but a workspace belongs to the cases, so both sides get today''s. Make that file a part, or test it with `eval --baseline`.'
+cannot_start: '--against: the agent of that revision cannot start'

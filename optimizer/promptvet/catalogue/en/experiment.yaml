@@ -28,3 +28,7 @@ other_tolerance: 'metrics.{name}: another case gives this veto another tolerance
 applies_to_no_case: 'applies to no case. Check the fields that it names.'
 name_expected_column: 'Name its column in `cases.columns.expected`. {advice}'
 needs_field: 'applies to no case, as it needs the field "{field}". {advice}'
+all_rejected: '{place}: every case to train on is rejected. Approve some, or add others.'
+strategy_needs_proposer: '{name} needs a model to write instructions. Name one in `proposer`, or use the native strategy.'
+strategy_for_cost: '{name} raises the score, and cannot search for `goal: cost`. Use the native strategy.'
+strategy_all_frozen: '{name} changes only the prompt, and every part is frozen. Free one, or use the native strategy.'

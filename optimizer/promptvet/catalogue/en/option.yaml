@@ -11,3 +11,7 @@ unknown_example: '--example: there is no example "{name}". {advice}'
 unknown_veto: '--accept-veto: there is no veto "{name}". {advice}'
 reveal_cannot_record: '{path}: no such file, so --reveal cannot record which cases it shows. Restore it, or leave out --reveal.'
 see_help: "{problem}\nSee `promptvet --help`."
+empty_side: '--split: no case is in "{name}". Use train or all, or raise `cases.holdout`.'
+where_matches_none: '--where: no case has {conditions}. Check each, as in category=billing.'
+sample: '--sample: give the number of cases to score, 1 or more.'
+unknown_language: '{place}: there is no language "{name}". Give {languages}.'

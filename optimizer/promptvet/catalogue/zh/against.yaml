@@ -16,3 +16,4 @@ url_agent: '--against：代码在 {revision} 之后有改动（{files}），而 
 only_tools: '--against：{revision} 之后只有工具变了，而两边用的都是现在的工具。请用 `eval --baseline` 与之前保存的分数比较。'
 command_in_workspace: '--against：智能体的命令用到了 {files}，它有改动且位于工作目录中；但工作目录属于用例，两边得到的都是现在的版本。请把它移出工作目录，或用 `eval --baseline` 测试。'
 only_workspace: '--against：只有工作目录变了（{files}）；但工作目录属于用例，两边得到的都是现在的版本。请把该文件设为提示词的一个部分，或用 `eval --baseline` 测试。'
+cannot_start: '--against：该版本的智能体无法启动'

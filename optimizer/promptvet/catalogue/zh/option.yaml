@@ -10,3 +10,7 @@ unknown_example: '--example：没有名为“{name}”的示例项目。{advice}
 unknown_veto: '--accept-veto：没有名为“{name}”的否决项。{advice}'
 reveal_cannot_record: '{path}：文件不存在，因此 --reveal 无法记录它展示了哪些用例。请恢复它，或去掉 --reveal。'
 see_help: "{problem}\n用法见 `promptvet --help`。"
+empty_side: '--split：“{name}”中没有用例。请使用 train 或 all，或调高 `cases.holdout`。'
+where_matches_none: '--where：没有用例满足 {conditions}。请逐个检查，写法如 category=billing。'
+sample: '--sample：请给出要评分的用例数，至少为 1。'
+unknown_language: '{place}：没有“{name}”这种语言。请给出 {languages}。'

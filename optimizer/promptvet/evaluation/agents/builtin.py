@@ -28,7 +28,8 @@ from promptvet.config.loading import Source
 from promptvet.config.prompts import Candidate, Content, render, text_of
 from promptvet.config.settings import Tool
 from promptvet.config.templates import PLAIN, Syntax
-from promptvet.errors import CaseError, InputError, suggest
+from promptvet.config.validation import sentence
+from promptvet.errors import CaseError, InputError, at, suggest
 from promptvet.evaluation.agents.external import transport_opener
 from promptvet.evaluation.agents.protocol import (
     Agent,
@@ -37,12 +38,14 @@ from promptvet.evaluation.agents.protocol import (
     call_in_time,
     combined,
     fresh_state_for,
+    no_json_form,
     read_reply,
 )
 from promptvet.evaluation.agents.python import agent_file
 from promptvet.models.backend import PROVIDER_DATA
 from promptvet.models.gateway import Gateway
 from promptvet.models.routing import key_obstacle
+from promptvet.notices import Notice
 from promptvet_metrics import Case, Judges, Question, Transcript, build_metric, conversations
 from promptvet_metrics.attachments import media_in, with_files, with_paths
 from promptvet_metrics.custom import load_function, locate
@@ -76,7 +79,7 @@ def check_agent(source: Source, starting: bool = True) -> None:
         setting_being_checked = "state"
         fresh_state_for(source)
     except (ValueError, CaseError) as error:
-        raise InputError(f"{source.place('agent', setting_being_checked)}: {str(error).rstrip('.')}.") from None
+        raise InputError(at(source.place("agent", setting_being_checked), sentence(str(error)))) from None
 
 
 def open_builtin_agent(source: Source, gateway: Gateway) -> Agent:
@@ -260,7 +263,7 @@ class Toolbox:
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         content = text.encode(errors="replace")
         if len(content) > MAX_REPLY_BYTES:
-            raise too_large(f'the result of the tool "{call.name}"')
+            raise too_large(Notice("agent_error.tool_result", name=call.name))
         return content.decode()
 
     def is_valid(self, call: ToolCall) -> bool:
@@ -277,11 +280,9 @@ class Toolbox:
             if not parameter:
                 continue
             if has_state and "state" in tool.parameters.get("properties", {}):
-                raise ValueError(f'"{tool.name}" has a parameter `state`, which `agent.state` would replace. Rename it')
+                raise ValueError(Notice("agent_error.state_parameter", name=tool.name))
             if not has_state and parameter.default is parameter.empty and '"state"' not in as_text(tool.parameters):
-                raise ValueError(
-                    f'{tool.python} takes `state`, and nothing gives it. Add `agent.state: "world.py:fresh"`'
-                )
+                raise ValueError(Notice("agent_error.needs_state", function=tool.python))
 
     def _result(self, call: ToolCall, case: Case, earlier: int, state: State | None) -> Any:
         if problem := objection(call, self._validators):
@@ -309,13 +310,15 @@ class Toolbox:
             try:
                 return as_plain(result, otherwise=str)
             except NotJson as error:
-                raise CaseError(f'the result of the tool "{name}" {error}') from None
+                raise no_json_form(Notice("agent_error.tool_result", name=name), *error.args) from None
 
         function = self._functions[name]
         if state and _state_parameter(function):
             args = {**args, "state": state.value}
         try:
-            return call_in_time(lambda: function(**args), self._timeout_seconds, f'the tool "{name}"', read)
+            return call_in_time(
+                lambda: function(**args), self._timeout_seconds, Notice("agent_error.tool", name=name), read
+            )
         except FunctionRaised as error:
             return {"error": str(error)}
         except TimeoutError:
@@ -330,7 +333,7 @@ def faults_of(case: Case, tools: Sequence[Tool]) -> dict[str, Any]:
     faults = _field_by_tool(case, "tool_faults", tools)
     for name, asked in faults.items():
         if any(str(fault) not in FAULTS for fault in wrap_in_list(asked)):
-            raise InputError(f"tool_faults.{name}: unknown fault. Write one of, or a list of: {', '.join(FAULTS)}.")
+            raise InputError(Notice("agent_error.unknown_fault", name=name, faults=", ".join(FAULTS)))
     return faults
 
 
@@ -344,10 +347,12 @@ def _field_by_tool(case: Case, field: str, tools: Sequence[Tool]) -> dict[str, A
     if is_empty(value):
         return {}
     if not isinstance(value, dict):
-        raise InputError(f'{field}: must be keyed by tool. Write it as {{"{tools[0].name}": …}}.')
+        raise InputError(Notice("agent_error.not_by_tool", field=field, tool=tools[0].name))
     names = [tool.name for tool in tools]
     if unknown := [name for name in value if name not in names]:
-        raise InputError(f'{field}: there is no tool "{unknown[0]}". {suggest(unknown[0], names, "tools")}')
+        raise InputError(
+            Notice("agent_error.unknown_tool", field=field, name=unknown[0], advice=suggest(unknown[0], names, "tools"))
+        )
     return value
 
 
@@ -385,7 +390,7 @@ class JudgeAgent:
             options, case = case.options_with(text_of(rubric)), case.answered
         score = build_metric(options).score(case, answer, Judges(ask, [candidate.model]), attempt)
         if not score:
-            raise CaseError("the case leaves empty a field that the rubric names")
+            raise CaseError(Notice("agent_error.empty_rubric_field"))
         verdict = "pass" if score.value else "fail"
         return replace(combined(replies or [answer]), output=verdict, data={"reason": score.reason})
 
@@ -406,7 +411,7 @@ class RecordedAgent:
         """
         recorded = case.get(self.field)
         if recorded is None:
-            raise CaseError(f'it has no recorded reply in "{self.field}"')
+            raise CaseError(Notice("agent_error.not_recorded", field=self.field))
         transcript = read_reply(_as_reply(recorded), None, None)
         rest = {key: value for key, value in case.fields.items() if key != root(self.field)}
         messages = _with_calls_from_text(transcript)
@@ -447,7 +452,7 @@ def _as_reply(value: Any) -> Any:
         said = [text for text in texts if text]
         return {"output": said[-1] if said else "", "messages": as_messages(items) or items}
     if isinstance(parsed, str) and conversations.is_broken_log(parsed):
-        raise CaseError("its recorded messages are not JSON. Write them with `json.dumps`, and do not cut them short")
+        raise CaseError(Notice("agent_error.recorded_not_json"))
     # An unknown format that seems to hold a tool call may just be a structured answer, so it is scored as one. It is
     # also kept as an unreadable message, so that a metric on tool calls fails and does not conclude "no calls".
     unread = [{"role": "assistant", "content": {"recorded": parsed}}] if conversations.hides_call(parsed) else []

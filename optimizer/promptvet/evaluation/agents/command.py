@@ -72,7 +72,7 @@ class CommandTransport:
         program = self._path_for(None, agent.command[0], agent.command[0])
         self._program = find_program(self._in_checkout(find_program(program, self._folder)), self._folder)
         self._prompt_paths = _prompt_paths(parts)
-        self._runner = Runner("the agent")
+        self._runner = Runner(Notice("agent_error.agent"))
 
     def prepare(self) -> None:
         """Does nothing, as there is nothing to start ahead of a request."""

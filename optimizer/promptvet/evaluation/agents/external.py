@@ -24,7 +24,8 @@ from promptvet.config.loading import Source
 from promptvet.config.parts import Parts
 from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Model
-from promptvet.errors import CaseError, EvaluationError, InputError, TimedOut, Transient
+from promptvet.config.validation import sentence
+from promptvet.errors import CaseError, EvaluationError, InputError, TimedOut, Transient, at
 from promptvet.evaluation.agents.command import CommandTransport
 from promptvet.evaluation.agents.copies import Code, Copies, Scratch
 from promptvet.evaluation.agents.protocol import (
@@ -168,8 +169,8 @@ class ExternalAgent:
             except CaseError as error:
                 place = self._source.place("agent", version.source.settings.agent.kind)
                 if version is code.earlier:
-                    place = "--against: the agent of that revision cannot start"
-                raise InputError(f"{place}: {str(error).rstrip('.')}.") from None
+                    place = Notice("against.cannot_start")
+                raise InputError(at(place, sentence(str(error)))) from None
 
     def _identity(self, candidate: Candidate, case: Case) -> list[Any]:
         """Returns what tells this agent from others in a cache key, and what else it is given besides the request."""
@@ -252,15 +253,15 @@ class UrlTransport:
         except Transient as error:
             if error.unreachable:
                 raise
-            raise CaseError(f"the agent dropped the connection: {error}") from None
+            raise CaseError(Notice("agent_error.dropped", cause=error)) from None
         if response.is_success:
-            return parse_reply(response.text, "Return the reply as the whole body")
-        cause = f"HTTP {response.status}: {excerpt(response.text)}"
+            return parse_reply(response.text, Notice("agent_error.whole_body"))
+        cause = Notice("agent_error.http", status=response.status, body=excerpt(response.text))
         if response.status in (401, 403):
-            raise EvaluationError(f"the key was refused ({cause}). Check `agent.api_key_env`.")
+            raise EvaluationError(Notice("agent_error.key_refused", cause=cause))
         if response.status in TRANSIENT_STATUSES:
             raise Transient(cause, response.retry_after, throttled=response.status == 429)
-        raise CaseError(f"the agent answered {cause}")
+        raise CaseError(Notice("agent_error.status", cause=cause))
 
     def close(self) -> None:
         """Closes its connections."""

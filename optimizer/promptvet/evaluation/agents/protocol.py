@@ -39,6 +39,7 @@ from promptvet_metrics import Case, Transcript, custom
 from promptvet_metrics.attachments import content_of, neutral_name, with_each, with_files, with_paths
 from promptvet_metrics.conversations import hides_call, to_openai_where_known
 from promptvet_metrics.custom import load_function, locate
+from promptvet_metrics.metric import cause_of
 from promptvet_metrics.plain import NotJson, as_plain
 from promptvet_metrics.records import MAX_DEPTH, Message, as_text, is_too_deep, one_line, parse_json, replace_surrogates
 from promptvet_metrics.tool_calls import calls_in, name_and_args
@@ -159,14 +160,14 @@ class State:
         try:
             return State(deepcopy(self.value))
         except TypeError as error:
-            raise CaseError(f"the state cannot be copied ({error}). Keep files and connections out of it") from None
+            raise CaseError(Notice("agent_error.state_not_copied", cause=error)) from None
 
     def as_json(self) -> Any:
         """Returns a snapshot of the state as JSON values. Raises CaseError if the state has no JSON form."""
         try:
             return as_plain(self.value, otherwise=str)
         except NotJson as error:
-            raise CaseError(f"the state {error}") from None
+            raise no_json_form(Notice("agent_error.state"), *error.args) from None
 
 
 class FreshState:
@@ -188,13 +189,13 @@ class FreshState:
         except FunctionRaised as error:
             raise CaseError(Notice("error.state_raised", function=self._reference, error=str(error))) from None
         except TimeoutError:
-            raise CaseError(f"{self._who} timed out: no state in {seconds:g} s (`run.timeout_s`)") from None
+            raise CaseError(Notice("agent_error.state_timed_out", who=self._who, seconds=seconds)) from None
         return state
 
     def _copy_of(self, value: Any) -> State:
         """Copies the function's result, so that attempts stay independent even if it always returns the same dict."""
         if not isinstance(value, dict):
-            raise CaseError(f"{self._who} returned {value!r:.100}. Return a dict")
+            raise CaseError(Notice("agent_error.state_not_a_dict", who=self._who, value=repr(value)[:100]))
         return State(value).copy()
 
 
@@ -239,10 +240,7 @@ def call_in_time(call: Callable[[], Any], timeout_seconds: float, who: str, read
         if pending:
             pending.cancel()
             if not pending.began:
-                raise CaseError(
-                    f"{who} could not start, as an async tool or metric blocks the event loop. "
-                    "In that function, await what is slow, or make it a plain `def`"
-                ) from None
+                raise CaseError(Notice("agent_error.loop_blocked", who=who)) from None
         raise
 
 
@@ -267,7 +265,7 @@ class _Reply(BaseModel):
         for message in to_openai_where_known(messages or []):
             has_role = isinstance(message, dict) and message.get("role")
             if not (has_role and isinstance(message.get("tool_calls") or [], list)):
-                raise ValueError("each needs a role, in OpenAI's chat format")
+                raise ValueError(Notice("agent_error.needs_role"))
             for call in message.get("tool_calls") or []:
                 name_and_args(call)
         return messages
@@ -285,15 +283,15 @@ def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript
     CaseError if the reply has the wrong form, or names a different model.
     """
     if is_too_deep(value):
-        raise CaseError(f"the agent's reply is nested over {MAX_DEPTH} deep. Flatten it", answered=True)
+        raise CaseError(Notice("agent_error.too_deep", limit=MAX_DEPTH), answered=True)
     value = replace_surrogates(value)
     try:
         reply = _Reply.model_validate({"output": value} if isinstance(value, str) else value)
     except ValidationError as error:
         first = error.errors()[0]
-        cause = f"{dotted(first['loc'])}: {first['msg']}; " if first["loc"] else ""
-        shown = f"{cause}it is {excerpt(as_text(value))}"
-        raise CaseError(f'the agent\'s reply is wrong ({shown}). Return {{"output": text}}', answered=True) from None
+        cause = Notice("agent_error.wrong_key", key=dotted(first["loc"]), cause=cause_of(first)) if first["loc"] else ""
+        why = Notice("agent_error.wrong_reply", cause=cause, reply=excerpt(as_text(value)))
+        raise CaseError(why, answered=True) from None
     usage = reply.usage or _Usage()
     if model and reply.model and not _is_name_of(reply.model, alias, model):
         why = Notice("error.other_model", used=reply.model, asked=model.name)
@@ -306,12 +304,17 @@ def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript
     )
 
 
+def no_json_form(what: str, kind: str, detail: str | int, answered: bool = False) -> CaseError:
+    """Returns the error for a value that has no JSON form. `kind` and `detail` are the arguments of its `NotJson`."""
+    return CaseError(Notice("agent_error.no_json", what=what, cause=Notice(kind, detail=detail)), answered=answered)
+
+
 def parse_reply(text: str, advice: str) -> Any:
     """Returns the JSON value in an agent's reply. Raises CaseError, ending in `advice`, if it is not JSON."""
     try:
         return parse_json(text)
     except ValueError:
-        raise CaseError(f'the agent\'s reply is not JSON: "{excerpt(text)}". {advice}', answered=True) from None
+        raise CaseError(Notice("agent_error.not_json", text=excerpt(text), advice=advice), answered=True) from None
 
 
 def _is_name_of(name: str, alias: str | None, model: Model) -> bool:

@@ -22,7 +22,7 @@ from promptvet.config.keys import holders_key
 from promptvet.config.settings import AgentSettings
 from promptvet.errors import CaseError
 from promptvet.evaluation.agents import frameworks
-from promptvet.evaluation.agents.protocol import Checkout, FunctionRaised, call_in_time, excerpt
+from promptvet.evaluation.agents.protocol import Checkout, FunctionRaised, call_in_time, excerpt, no_json_form
 from promptvet.evaluation.agents.worker import MAX_ERROR_CHARS
 from promptvet.notices import Notice
 from promptvet_metrics import Case, plain
@@ -68,7 +68,7 @@ class FunctionTransport:
         """Returns the function's reply. It gets a copy of the request, which it may change."""
         call = partial(self._function, json.loads(json.dumps(request)))
         try:
-            return call_in_time(call, self._timeout_seconds, "the agent", partial(self._read, request))
+            return call_in_time(call, self._timeout_seconds, Notice("agent_error.agent"), partial(self._read, request))
         except FunctionRaised as error:
             raise CaseError(Notice("error.raised", exception=str(error)[:MAX_ERROR_CHARS])) from None
         except TimeoutError:
@@ -84,9 +84,9 @@ class FunctionTransport:
                 output = plain.as_plain(result.pop("output"))
                 reply = _as_reply(plain.as_plain(result, otherwise=repr) | {"output": output}, request)
         except plain.NotJson as error:
-            raise CaseError(f"the agent's reply {error}", answered=True) from None
+            raise no_json_form(Notice("agent_error.reply"), error.args[0], error.args[1], answered=True) from None
         if len(as_text(reply).encode(errors="replace")) > MAX_REPLY_BYTES:
-            raise too_large("the agent's reply")
+            raise too_large(Notice("agent_error.reply"))
         return reply
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class PythonTransport:
             # The file may be in only one version of the repository.
             path = checkout.path(folder / file)
             if not path.is_file():
-                raise ValueError(f"{folder / file} does not exist")
+                raise ValueError(Notice("agent_error.no_file", path=folder / file))
         else:
             path = agent_file(agent, folder)
         environment = checkout.environment() if checkout else dict(os.environ)
@@ -159,10 +159,7 @@ def _find_interpreter(name: str, folder: Path) -> str:
     """Returns the path of `agent.interpreter`. A symlink is kept, since a virtualenv's Python is known by its place."""
     found = shutil.which(name if Path(name).name == name else folder / Path(name).expanduser())
     if not found:
-        raise ValueError(
-            f'the `interpreter` "{name}" is no program that can be run. '
-            "Create that environment, or name a Python on PATH or by its path from the experiment file"
-        )
+        raise ValueError(Notice("agent_error.no_interpreter", name=name))
     return os.path.normpath(Path(found).absolute())
 
 
@@ -301,7 +298,7 @@ class Worker:
         try:
             self._process = self._processes.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
         except OSError as error:
-            raise CaseError(f"{interpreter} cannot be started: {error}") from None
+            raise CaseError(Notice("agent_error.cannot_start", interpreter=interpreter, cause=error)) from None
         try:
             self._exchange(b"", START_SECONDS)
         except BaseException:
@@ -338,24 +335,24 @@ class Worker:
             timer.cancel()
         if len(line) > MAX_REPLY_BYTES:
             self.close()
-            raise too_large("the agent's reply")
+            raise too_large(Notice("agent_error.reply"))
         if not line.endswith(b"\n"):
             self.close()
             if time.monotonic() >= deadline:
                 raise CaseError(Notice("error.no_reply", seconds=timeout_seconds))
-            raise CaseError(f"the agent's process exited with code {self._process.returncode}")
+            raise CaseError(Notice("agent_error.process_exited", code=self._process.returncode))
         try:
             message = json.loads(line)
         except ValueError:
             self.close()
             printed = excerpt(line.decode(errors="replace"))
-            raise CaseError(
-                f'the agent\'s Python printed "{printed}" as it started. Check `agent.interpreter`'
-            ) from None
+            raise CaseError(Notice("agent_error.printed", printed=printed)) from None
         if "raised" in message:
             raise CaseError(_raised_notice(**message["raised"]))
         if "error" in message:
-            raise CaseError(message["error"], answered=message.get("answered", False))
+            raise CaseError(Notice(message.pop("error"), **message))
+        if "not_json" in message:
+            raise no_json_form(Notice("agent_error.reply"), *message["not_json"], answered=True)
         return message
 
     def close(self) -> None:

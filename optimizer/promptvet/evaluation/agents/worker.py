@@ -5,11 +5,12 @@ line of standard input, as `{"request": {…}, "args": null}`, and answers each 
 
     {"reply": "billing"}
     {"result": {"output": {"team": "billing"}, "messages": [], "models": ["gpt-4o"]}}
-    {"error": "the agent's reply …", "answered": true}
+    {"not_json": ["shape.no_json_form", "socket"]}
     {"raised": {"type": "KeyError", "message": "'plan'", "file": "agent.py", "line": 7}}
 
 A `reply` is what an agent made of the request. A `result` is what `frameworks.py` has read from any other answer.
-Before any call, it writes `{"reply": null}` if the agent could be imported, or else an `error`.
+Before any call, it writes `{"reply": null}` if the agent could be imported, or else an `error`, which is the kind of
+a `Notice`, beside its arguments.
 """
 
 from __future__ import annotations
@@ -58,9 +59,15 @@ def serve(path: Path, name: str, root: Path) -> None:
     asyncio.set_event_loop(loop)
     observer = frameworks.Observer()
     try:
-        agent = _load_agent(path, name, root)
-    except ValueError as error:
-        answer(error=str(error))
+        agent: Any = _import(path, root)
+        for attribute in name.split("."):
+            agent = getattr(agent, attribute, None)
+    except USER_ERRORS as error:
+        kind = "agent_error.missing_module" if isinstance(error, ModuleNotFoundError) else "metric_option.import_failed"
+        answer(error=kind, file=path.name, type=type(error).__name__, message=str(error), python=sys.executable)
+        return
+    if not callable(agent) and not frameworks.framework_of(agent):
+        answer(error="metric_option.no_function", file=path.name, name=name)
         return
     answer(reply=None)
     for line in calls:
@@ -79,7 +86,7 @@ def serve(path: Path, name: str, root: Path) -> None:
                 output = plain.as_plain(result.pop("output"))
                 answer(result={**plain.as_plain(result, otherwise=repr), "output": output})
         except plain.NotJson as error:
-            answer(error=f"the agent's reply {error}", answered=True)
+            answer(not_json=error.args)
         except USER_ERRORS as error:
             answer(raised=_describe(error, path))
 
@@ -96,22 +103,6 @@ def _describe(error: BaseException, path: Path) -> dict[str, Any]:
 
 
 # --- Importing the agent ---
-
-
-def _load_agent(path: Path, name: str, root: Path) -> Any:
-    """Returns the function or the framework's agent at a dotted name in a file. Raises ValueError."""
-    try:
-        agent: Any = _import(path, root)
-        for attribute in name.split("."):
-            agent = getattr(agent, attribute, None)
-    except USER_ERRORS as error:
-        fix = "Fix that file"
-        if isinstance(error, ModuleNotFoundError):
-            fix = f"Install it for {sys.executable}, or set `agent.interpreter` to the agent's own Python"
-        raise ValueError(f"importing {path.name} raised {type(error).__name__}: {error}. {fix}") from None
-    if not callable(agent) and not frameworks.framework_of(agent):
-        raise ValueError(f'{path.name} has no function "{name}". Define it, or correct the name')
-    return agent
 
 
 def _import(path: Path, root: Path) -> ModuleType:

@@ -34,7 +34,6 @@ from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, SEALED_SUFFIX
 from promptvet.verdict.looks import Look, PastRuns, Sides
 from promptvet_metrics import Case
 
-DISK_ADVICE = "Check that its disk has room and that it can be written, or set PROMPTVET_HOME"
 # An experiment file that has moved is recognised by these parts of its fingerprint.
 IDENTIFYING_PARTS = ("prompt", "agent", "cases", "metrics")
 

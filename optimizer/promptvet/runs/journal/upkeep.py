@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from promptvet.errors import EvaluationError, InputError
 from promptvet.notices import Notice
 from promptvet.runs.journal.records import RunHeader, is_running
-from promptvet.runs.journal.store import DISK_ADVICE, Journal
+from promptvet.runs.journal.store import Journal
 from promptvet.runs.journal.tables import (
     JSON_COLUMNS,
     RECEIPT_COLUMNS,
@@ -105,7 +105,7 @@ def _connection(journal: Journal) -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db:
             yield db
     except sqlite3.Error as error:
-        raise EvaluationError(f"{path}: {error}. {DISK_ADVICE}.") from None
+        raise EvaluationError(Notice("journal.disk", path=path, cause=error)) from None
 
 
 def _experiments_to_resume(runs: Sequence[RunHeader], before: float) -> set[str]:

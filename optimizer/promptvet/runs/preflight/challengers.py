@@ -33,8 +33,6 @@ from promptvet.verdict.decision import Claim
 from promptvet_metrics.records import digest
 from promptvet_metrics.rubrics import Pairwise
 
-SAVE_AGAIN = "save the old model's scores again, with `eval --split all --save-baseline`"
-
 
 def read_challengers(
     plan: Plan, current: Candidate, prompts: Sequence[str], models: Sequence[str], warn: Warn = log_warning
@@ -89,7 +87,9 @@ def without_part(experiment: Experiment, part: str) -> tuple[Experiment, Baselin
     """Returns the experiment with one part, or one file of a folder, left out of its baseline, and that baseline."""
     prompts = experiment.baseline.prompts
     if not any(belongs_to(name, part) for name in prompts):
-        raise InputError(f'--without: there is no part "{part}". {suggest(part, experiment.settings.prompt, "parts")}')
+        raise InputError(
+            Notice("prompt_error.unknown_without", part=part, advice=suggest(part, experiment.settings.prompt, "parts"))
+        )
     candidate = replace(experiment.baseline, prompts=left_out(prompts, part))
     return replace(experiment, baseline=candidate), Baseline(candidate, without=part)
 
@@ -105,20 +105,19 @@ def read_saved_baseline(experiment: Experiment, claim: Claim, path: Path) -> Sav
     cases = experiment.cases
     current = file.without_edited(cases.all, experiment.scoring, cases.identity, experiment.workspace_hashes())
     lines = current.lines_for(cases.all)
-    why_lacking, fix = "the rest are new, changed or left out", f"Restore the cases, or {SAVE_AGAIN}"
+    kind = "vet_error.few_scores"
     unverifiable = file.unverifiable(cases.all, experiment.scoring, cases.identity)
     if unverifiable and not _was_saved_on_todays_cases(file, experiment):
         lines = {case_id: line for case_id, line in lines.items() if case_id not in unverifiable}
-        why_lacking = "its older format cannot show that the fields which the agent or a metric reads are unchanged"
-        fix = f"Please {SAVE_AGAIN}"
-    for name, subset in (("train", cases.train), ("held-out", cases.holdout)):
+        kind = "vet_error.few_verifiable"
+    for name, subset in (("train", cases.train), ("holdout", cases.holdout)):
         covered = sum(case.id in lines for case in subset)
         if 2 * covered < len(subset):
-            cause = f"has scores for only {covered} of the {len(subset)} {name} cases"
-            raise InputError(f"{path}: {cause}; {why_lacking}. {fix}.")
+            side = Notice(f"vet_error.side_{name}")
+            raise InputError(Notice(kind, path=path, covered=covered, count=len(subset), side=side))
     objective = experiment.scoring.objective
     if any(lines[case.id].lacks_share(case, objective) for case in cases.all if case.id in lines):
-        raise InputError(f"{path}: is of an older format, with no {objective.name}. Please {SAVE_AGAIN}.")
+        raise InputError(Notice("vet_error.older_format", path=path, objective=objective.name))
 
     # A git checkout resets a file's modification time, so the earlier of that and the date in the file is used.
     day = min(date.fromtimestamp(path.stat().st_mtime), file.saved_on or date.max)
@@ -158,11 +157,11 @@ def _read_prompt_option(experiment: Experiment, current: Candidate, option: str)
     # A file's own name may contain "=".
     if not equals_sign or (part not in written and Path(option).exists()):
         if len(written) != 1:
-            raise InputError(f"write PART={option}, to say which it replaces. The parts are: {', '.join(written)}.")
+            raise InputError(Notice("vet_error.which_part", file=option, names=", ".join(written)))
         (part,) = written
         file = option
     if not any(belongs_to(name, part) for name in current.prompts):
-        raise InputError(f'there is no part "{part}". {suggest(part, written, "parts")}')
+        raise InputError(Notice("prompt_error.no_part", part=part, advice=suggest(part, written, "parts")))
     candidate = replace(current, prompts=read_replacement(experiment.source, current.prompts, part, file))
     check_prompts(experiment, candidate, written | {part: str(Path(file).resolve())})
     given = scoring_fields_given(experiment, candidate.prompts) - scoring_fields_given(experiment, current.prompts)
@@ -184,8 +183,9 @@ def _check_alias(settings: Settings, alias: str) -> None:
     takes_bare_names = settings.model and settings.model not in settings.models
     is_known = takes_bare_names or alias in settings.models or "/" in alias
     if not alias.strip() or not is_known:
-        advice = f"{suggest(alias, settings.models, 'aliases')} Add it under `models`, or write provider/model."
-        raise InputError(f'--model: there is no model "{alias}". {advice}')
+        raise InputError(
+            Notice("vet_error.unknown_model", alias=alias, advice=suggest(alias, settings.models, "aliases"))
+        )
 
 
 def check_model(experiment: Experiment, candidate: Candidate, place: str, warn: Warn) -> None:
@@ -210,13 +210,12 @@ def _may_be_retired(plan: Plan, current: Candidate) -> bool:
 def _check_comparable(experiment: Experiment, claim: Claim, file: BaselineFile, path: Path) -> None:
     """Raises InputError unless saved scores mean the same as new ones, and hold all that the verdict needs."""
     if changed := file.changed_parts(experiment.fingerprint()):
-        cause = f"{' and '.join(changed)} changed since it was saved."
-        if "judge" in changed:
-            cause += " With no `judge`, the experiment's `model` judges."
-        raise InputError(f"{path}: {cause} Undo that, or {SAVE_AGAIN}.")
+        note = Notice("vet_error.model_judges") if "judge" in changed else ""
+        raise InputError(Notice("vet_error.changed_since_saved", path=path, changed=changed, note=note))
     if claim.needs_saving:
-        raise InputError(f"{path}: holds no costs, so `goal: cost` cannot be tested against it. Add `--no-worse`.")
+        raise InputError(Notice("vet_error.no_costs", path=path))
     for name, metric in experiment.scoring.judged:
         if isinstance(metric, Pairwise) and metric.against == "baseline":
-            cause = f"needs the baseline's answers, and {path} holds only scores"
-            raise InputError(f"{experiment.source.place('metrics', name)}: {cause}. Leave out `--baseline`.")
+            raise InputError(
+                Notice("vet_error.needs_answers", place=experiment.source.place("metrics", name), path=path)
+            )

@@ -141,15 +141,14 @@ def load_experiment(
             entries = _read_cases(source, reader, train_patterns(source))
             held_out_entries = _read_cases(source, reader, holdout_patterns(source))
         else:
-            advice = "Create it, correct the path, or draft cases with `promptvet cases generate`."
-            raise InputError(*(f"{file}: no such file. {advice}" for file in files))
+            raise InputError(*(Notice("file.missing_cases", path=file) for file in files))
     if problems and not sealed_file:
         # Its case files may be empty because it was sealed.
         check_seal_not_lost(source.path)
     problems.raise_any()
 
     if not _not_rejected(entries) and not sealed_file:
-        raise InputError(f"{source.place('cases')}: every case to train on is rejected. Approve some, or add others.")
+        raise InputError(Notice("experiment.all_rejected", place=source.place("cases")))
     in_use = _not_rejected(entries + held_out_entries)
     locked_away = sealed_file.cases if sealed_file and not seal else 0
     scoring = check_cases(source, baseline, metrics, in_use, calling=calling, warn=warn, is_whole=not locked_away)
@@ -252,8 +251,7 @@ def _check_parts_hold_none(source: Source, hidden: frozenset[Path]) -> None:
     for part in source.settings.prompt:
         place = source.parts.place(part).file.resolve()
         if held := sorted(path for path in hidden if path.is_relative_to(place) and path.exists()):
-            cause = f"holds {held[0]}, which the agent must not see"
-            raise InputError(f"{source.place('prompt', part)}: {cause}. Move that out of the part.")
+            raise InputError(Notice("prompt_error.holds_hidden", place=source.place("prompt", part), file=held[0]))
 
 
 def count_shown_as_train(experiment: Experiment, is_search: bool) -> Experiment:
@@ -296,7 +294,7 @@ def with_cases_of(
     all_entries = _read_rows(reader, rows) if rows else reader.read([str(file)])
     entries = _not_rejected(all_entries)
     if not entries:
-        raise InputError(f"{file}: every case is rejected. Give fresh cases.")
+        raise InputError(Notice("vet_error.all_rejected", path=file))
     # A metric or a slot need not apply to any fresh case, as long as it applies to some case of the experiment.
     existing_entries = [CaseEntry(case, cases.locations[case.id]) for case in cases.all]
     for candidate in (experiment.baseline, winner):
@@ -336,7 +334,7 @@ class PartialExperiment:
 
     def as_case(self, row: Mapping[str, Any]) -> Case:
         """Returns the case in a row. Raises InputError unless it fills the prompt and can be scored."""
-        entry = CaseEntry(self.reader().case(Row("", dict(row))), "the case")
+        entry = CaseEntry(self.reader().case(Row("", dict(row))), Notice("phrase.the_case"))
         Problems(template_problems(self.source, self.baseline, [entry])).raise_any()
         check_scorable(self.source, self.metrics, [entry])
         return entry.case

@@ -71,9 +71,9 @@ def strategy_problem(settings: SearchSettings, proposer: str | None, parts: Coll
     if name not in ("one-rewrite", "gepa", "miprov2"):
         return None
     if not proposer:
-        return f"{name} needs a model to write instructions. Name one in `proposer`, or use the native strategy."
+        return Notice("experiment.strategy_needs_proposer", name=name)
     if settings.goal == "cost":
-        return f"{name} raises the score, and cannot search for `goal: cost`. Use the native strategy."
+        return Notice("experiment.strategy_for_cost", name=name)
     if set(parts) <= set(settings.frozen):
-        return f"{name} changes only the prompt, and every part is frozen. Free one, or use the native strategy."
+        return Notice("experiment.strategy_all_frozen", name=name)
     return None

@@ -1,0 +1,10 @@
+# A conversation or a function's result that cannot be read.
+no_json_form: 'holds a {detail}, which has no JSON form. Return a dict, a list or text for it'
+too_deep: 'is nested over {detail} deep, or holds itself. Flatten it'
+too_long: 'holds a sequence of over {detail:,} items. Return fewer'
+unknown: 'cannot read {what}: {value}. Write the conversation in OpenAI''s chat format'
+part: 'a part of a message'
+call: 'a tool call'
+message: 'a message that may hold a tool call'
+calls: 'a list of tool calls'
+result_without_call: 'a tool''s result has no call before it: {message}. Record the call too'
