@@ -81,17 +81,14 @@ def run(options):
 
 
 def _row(command, route):
-    prefix, params, spell = ROUTES[route]
+    prefix, _, spell = ROUTES[route]
     server = SlowServer(spell)
     # MLflow's process may still be writing when the command ends.
     with server.serving() as url, TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        models = {name: {"name": name, "base_url": url} for name in ("task", "writer")}
         if prefix:
-            models["task"] = {"name": f"{prefix}/task"}
-            os.environ.update(
-                MADE_UP_SIGN_IN | {f"{prefix.upper()}_API_BASE": url, f"{prefix.upper()}_API_KEY": "made-up"}
-            )
-        _write_experiment(Path(name), models, params, *WORKLOADS[command])
+            address = {f"{prefix.upper()}_API_BASE": url, f"{prefix.upper()}_API_KEY": "made-up"}
+            os.environ.update(MADE_UP_SIGN_IN | address)
+        write_experiment(Path(name), url, *WORKLOADS[command], route)
         result = run_command(Path(name), command).result
     if command == "optimize" and not result["gain"]:
         raise BenchmarkError("`optimize` found no finalist, so it did not reach the held-out cases.")
@@ -105,7 +102,12 @@ def _row(command, route):
     ]
 
 
-def _write_experiment(folder, models, params, cases, holdout, calls):
+def write_experiment(folder, url, cases, holdout, calls, route="base_url"):
+    """Writes an experiment for a `SlowServer`. `holdout` is a share of the `cases`, and `calls` is the budget."""
+    prefix, params, _ = ROUTES[route]
+    models = {name: {"name": name, "base_url": url} for name in ("task", "writer")}
+    if prefix:
+        models["task"] = {"name": f"{prefix}/task"}
     settings = {
         "prompt": "prompt.md",
         "model": "task",

@@ -26,7 +26,7 @@ from promptvet.config.loading import AnyExperiment, Experiment, file_of, read_so
 from promptvet.config.objects import is_in_python
 from promptvet.config.parts import SOURCE_SUFFIXES
 from promptvet.errors import ExportRefused, InputError
-from promptvet.notices import Notice, Warn, log_warning
+from promptvet.notices import Notice, Warn, log, log_warning
 from promptvet.outputs.export import allowed_verdict, check_breach, check_latest_export, export_winner
 from promptvet.outputs.export_manifest import check_exports, read_exports
 from promptvet.outputs.wording import choose_language, listed
@@ -181,6 +181,7 @@ def ui(*, port: int | None = None) -> Iterator[str]:
     with open_journal(create=False) as journal:
         run = find_run(journal, None)
         if _is_mlflow_behind(journal, run):
+            log.info(Notice("terminal.copying_to_mlflow"))
             # The link needs the copy to be finished. The command line defers waits for MLflow through a context
             # variable, so an empty context makes this call block.
             Context().run(send_what_is_owed, journal, run)
@@ -214,7 +215,8 @@ def review(
     """
     # Imported late, so that no other command waits for Flask.
     from promptvet.outputs.review.queues import LabelFile
-    from promptvet.outputs.review.server import ReviewSession, create_app, serve
+    from promptvet.outputs.review.server import create_app, serve
+    from promptvet.outputs.review.session import ReviewSession
 
     experiment = file_of(experiment, "review")
     path = Path(labels) if labels else None
