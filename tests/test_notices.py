@@ -99,44 +99,7 @@ def test_a_wrong_notice_in_the_source_would_be_found(needed, code):
 
 ERRORS = ("InputError", "ExportRefused", "EvaluationError", "Problems", "problems.append", "problems.extend")
 # The files and folders whose errors are not all notices yet. Take names off this list, and add none.
-STILL_IN_ENGLISH = (
-    "cases/fields.py",
-    "cases/files.py",
-    "cases/generation/",
-    "cases/importing/",
-    "cases/json_yaml.py",
-    "cases/lock.py",
-    "cases/reading.py",
-    "cases/sheets.py",
-    "cases/split.py",
-    "cases/tables.py",
-    "cases/workbook.py",
-    "commands/cases_add.py",
-    "commands/cases_generate.py",
-    "commands/cases_import.py",
-    "commands/eval.py",
-    "commands/incoming_cases.py",
-    "commands/validate.py",
-    "commands/verdicts.py",
-    "config/loading.py",
-    "config/prompts.py",
-    "evaluation/agents/builtin.py",
-    "evaluation/agents/external.py",
-    "evaluation/calibration/labels.py",
-    "evaluation/scoring.py",
-    "models/",
-    "outputs/review/",
-    "outputs/wording.py",
-    "runs/journal/upkeep.py",
-    "runs/preflight/case_checks.py",
-    "runs/preflight/challengers.py",
-    "runs/preflight/loading.py",
-    "runs/selectors.py",
-    "runs/session.py",
-    "runs/tracking/",
-    "search/strategies/__init__.py",
-    "verdict/locks.py",
-)
+STILL_IN_ENGLISH = ("models/",)
 
 
 def is_plain_text(node):

@@ -218,7 +218,9 @@ def field_named(name: str, cases: Sequence[Case], option: str) -> str:
         return name
     spellings = {header_key(field): field for case in cases for field in case.fields}
     if header_key(name) not in spellings:
-        raise InputError(f'{option}: no case has "{name}". {suggest(name, spellings.values(), "fields")}')
+        raise InputError(
+            Notice("input.no_case_has", place=option, name=name, advice=suggest(name, spellings.values(), "fields"))
+        )
     return spellings[header_key(name)]
 
 
@@ -226,7 +228,7 @@ def parse_assignment(text: str, option: str) -> tuple[str, str]:
     """Returns the field and the value in "FIELD=VALUE". Raises InputError, naming `option`, for any other text."""
     name, equals, value = text.partition("=")
     if not equals or not name.strip():
-        raise InputError(f'{option}: "{text}" is not FIELD=VALUE. Write it as category=billing.')
+        raise InputError(Notice("option.not_an_assignment", option=option, text=text))
     return name.strip(), value
 
 
@@ -246,10 +248,12 @@ def filter_cases(cases: Sequence[Case], conditions: Sequence[str]) -> list[Case]
     for name, values in wanted.items():
         present = {value for case in cases for value in _values_of(case, name)}
         if unknown := values - present:
-            raise InputError(f"--where: no case has {name}={min(unknown)}. Values include: {some(sorted(present))}.")
+            raise InputError(
+                Notice("option.where_unknown_value", name=name, value=min(unknown), values=some(sorted(present)))
+            )
         chosen = [case for case in chosen if values & _values_of(case, name)]
     if not chosen:
-        raise InputError("--where: no case meets all of the conditions. Drop one.")
+        raise InputError(Notice("option.where_too_strict"))
     return chosen
 
 

@@ -362,7 +362,7 @@ def read_replacement(source: Source, prompts: Mapping[str, Content], name: str, 
         name = f"{name}/{SKILL_FILE}"
     own = source.parts.place(name)
     if own.file.is_dir() != given.file.is_dir() and given.file.exists():
-        raise InputError(Notice("prompt_error.folder_and_file", path=path, other=own))
+        raise InputError(Notice("prompt_error.folder_and_file", path=path, other=str(own)))
     if own.folder:
         new = {name: content_in(source.objects.read(given.file), given._replace(folder=own.folder))}
     else:

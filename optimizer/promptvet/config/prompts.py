@@ -310,7 +310,7 @@ def check_syntax(content: Content, path: Path, syntax: Syntax) -> None:
             syntax.names(template.text)
         except TemplateFault as error:
             place = template.place(error.line)
-            problems.append(Notice("prompt_error.syntax", place=place, syntax=syntax.name, cause=error.cause))
+            problems.append(Notice("prompt_error.syntax", place=place, syntax=str(syntax.name), cause=error.cause))
     problems.raise_any()
 
 

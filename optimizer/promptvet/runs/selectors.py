@@ -110,10 +110,15 @@ class Invocation:
         if changed := [
             part for part in (*run.fingerprint, *new_options) if fingerprint.get(part) != run.fingerprint.get(part)
         ]:
-            options = f" Its options were `{shlex.join(run.options)}`." if run.options else ""
+            options = Notice("option.resume_options", options=shlex.join(run.options)) if run.options else ""
             raise InputError(
-                f"{experiment.source.label}: {some(changed)} changed since run {run.id}, and results must not be "
-                f"mixed.{options} Undo that, or leave out --resume: a new run still uses the cached replies."
+                Notice(
+                    "option.resume_changed",
+                    place=experiment.source.label,
+                    changed=some(changed),
+                    run=run.id,
+                    options=options,
+                )
             )
         if not journal.mirrored(run.id):
             run.tracking_uri = without_password(tracking_uri(experiment, journal))
@@ -149,12 +154,10 @@ class GivenChallengers:
         if plan.baseline.is_called:
             called.add(plan.baseline.candidate.id)
         scorings = len(called) * len(train) + scorings_for_checks(experiment, plan.claim.needs_gain)
-        work = "score every challenger"
         if not self.train_only:
             scorings += held_out_scorings(
                 experiment.settings, (2 if plan.baseline.is_called else 1) * len(plan.testable)
             )
-            work += " and confirm one"
         per_case = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.typical)
         refusals = per_case.to_judge_refusals(len(train))
         if not self.train_only:
@@ -162,7 +165,8 @@ class GivenChallengers:
         needed = math.ceil(scorings * per_case.usual + refusals)
         if cap < needed:
             place = experiment.source.place("budget", "calls")
-            raise InputError(f"{place}: {cap} calls cannot {work}. Set it to at least {needed}.")
+            kind = "vet_error.budget_to_score" if self.train_only else "vet_error.budget_to_confirm"
+            raise InputError(Notice(kind, place=place, calls=cap, needed=needed))
 
     def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
         """Returns the run, and tells the user how large a gain the held-out cases can confirm."""
@@ -347,13 +351,8 @@ class EarlierWinner:
         if self.unseen.cases:
             return
         if self.unseen.repeats:
-            raise InputError(
-                f"{self.file}: every case repeats one that the search saw or that has been shown. Give fresh cases."
-            )
-        raise InputError(
-            f"{self.file}: every case is a draft, was used as one, or derives from a train case. "
-            "Approve drafts that no run has used, or give fresh cases."
-        )
+            raise InputError(Notice("vet_error.all_seen", path=self.file))
+        raise InputError(Notice("vet_error.all_drafts", path=self.file))
 
     def start(self, plan: Plan, journal: Journal, warnings: Warnings) -> Run:
         """Returns an unfinished run with the same winner and file, or else a new one."""

@@ -187,7 +187,7 @@ def _holders_copy(seal: Seal) -> Path:
     return holders_folder() / f"{seal.cipher.salt}.evidence"
 
 
-def _parse_copy(text: str, place: object) -> EvidenceCopy:
+def _parse_copy(text: str, place: str | Path) -> EvidenceCopy:
     try:
         return TypeAdapter(EvidenceCopy).validate_json(text)
     except ValidationError:

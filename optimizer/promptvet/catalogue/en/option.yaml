@@ -15,3 +15,8 @@ empty_side: '--split: no case is in "{name}". Use train or all, or raise `cases.
 where_matches_none: '--where: no case has {conditions}. Check each, as in category=billing.'
 sample: '--sample: give the number of cases to score, 1 or more.'
 unknown_language: '{place}: there is no language "{name}". Give {languages}.'
+not_an_assignment: '{option}: "{text}" is not FIELD=VALUE. Write it as category=billing.'
+where_unknown_value: '--where: no case has {name}={value}. Values include: {values}.'
+where_too_strict: '--where: no case meets all of the conditions. Drop one.'
+resume_options: ' Its options were `{options}`.'
+resume_changed: '{place}: {changed} changed since run {run}, and results must not be mixed.{options} Undo that, or leave out --resume: a new run still uses the cached replies.'

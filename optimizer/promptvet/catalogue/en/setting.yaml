@@ -40,3 +40,8 @@ params_with_args: '{place}: reach an agent only in the request, which one with a
 ray_with_copies: '{place}: Ray cannot yet give an agent a copy of the repository, or a workspace. Use `executor: local`.'
 args_without_worktree: '{place}: with `args` the agent gets no request, so only a copy of the repository can bring it a prompt. Remove this key.'
 pass_threshold: 'pass_threshold: "{value}" is not a number from 0 to 1. Write one such as 0.75.'
+too_many_attempts: '{place}: {repeat:,} attempts at each of {cases:,} cases are over {limit:,} in all. Lower it.'
+judged_field: '{place}: is the input or the label. Name the field that holds the answer to judge.'
+no_conversation: '{place}: a `{agent}` agent cannot hold a conversation. Remove one of them.'
+user_needs_model: '{place}: is required, as the experiment has no `model`. Add it.'
+goal_reaches_agent: '{place}: "{field}" reaches the agent, and the goal must not. Give the goal a field of its own.'

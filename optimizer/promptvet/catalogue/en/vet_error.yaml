@@ -21,3 +21,7 @@ unknown_model: '--model: there is no model "{alias}". {advice} Add it under `mod
 no_costs: '{path}: holds no costs, so `goal: cost` cannot be tested against it. Add `--no-worse`.'
 needs_answers: '{place}: needs the baseline''s answers, and {path} holds only scores. Leave out `--baseline`.'
 all_rejected: '{path}: every case is rejected. Give fresh cases.'
+budget_to_score: '{place}: {calls} calls cannot score every challenger. Set it to at least {needed}.'
+budget_to_confirm: '{place}: {calls} calls cannot score every challenger and confirm one. Set it to at least {needed}.'
+all_seen: '{path}: every case repeats one that the search saw or that has been shown. Give fresh cases.'
+all_drafts: '{path}: every case is a draft, was used as one, or derives from a train case. Approve drafts that no run has used, or give fresh cases.'

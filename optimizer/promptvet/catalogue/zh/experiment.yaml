@@ -27,7 +27,7 @@ other_tolerance: 'metrics.{name}：另一条用例给这个否决项设置了不
 applies_to_no_case: '不适用于任何用例。请检查它引用的字段。'
 name_expected_column: '请在 `cases.columns.expected` 中指定对应的列。{advice}'
 needs_field: '不适用于任何用例，因为它需要字段“{field}”。{advice}'
-all_rejected: '{place}：所有训练用例都被拒绝了。请批准其中一些，或添加别的用例。'
+all_rejected: '{place}：所有训练用例都被拒绝了。请审核通过其中一些，或添加别的用例。'
 strategy_needs_proposer: '{name} 需要一个模型来编写指令。请在 `proposer` 中指定，或改用 native 策略。'
 strategy_for_cost: '{name} 只提高得分，不能按 `goal: cost` 搜索。请改用 native 策略。'
 strategy_all_frozen: '{name} 只修改提示词，而所有部分都已冻结。请解冻一个部分，或改用 native 策略。'

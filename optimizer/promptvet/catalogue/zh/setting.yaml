@@ -39,3 +39,8 @@ params_with_args: '{place}：只能随请求传给智能体，而带参数的智
 ray_with_copies: '{place}：Ray 还不能为智能体提供仓库副本或工作目录。请使用 `executor: local`。'
 args_without_worktree: '{place}：使用 `args` 时智能体收不到请求，提示词只能通过仓库副本传给它。请删除这个键。'
 pass_threshold: 'pass_threshold：“{value}”不是 0 到 1 之间的数。请写成 0.75 这样的数。'
+too_many_attempts: '{place}：{cases:,} 个用例各尝试 {repeat:,} 次，总数超过了 {limit:,} 次。请调低它。'
+judged_field: '{place}：是输入或标签。请指定存放待评判回答的字段。'
+no_conversation: '{place}：`{agent}` 智能体无法进行对话。请删除两者之一。'
+user_needs_model: '{place}：是必填项，因为实验没有 `model`。请加上它。'
+goal_reaches_agent: '{place}：智能体能看到“{field}”，而目标不能让它看到。请把目标放在单独的字段中。'

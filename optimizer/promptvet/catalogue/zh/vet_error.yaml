@@ -20,3 +20,7 @@ unknown_model: '--model：没有名为“{alias}”的模型。{advice}请把它
 no_costs: '{path}：没有记录费用，所以无法用它检验 `goal: cost`。请加上 `--no-worse`。'
 needs_answers: '{place}：需要基线的回答，而 {path} 只有得分。请去掉 `--baseline`。'
 all_rejected: '{path}：所有用例都被拒绝了。请提供新的用例。'
+budget_to_score: '{place}：{calls} 次调用不够为每个挑战方案评分。请至少设为 {needed}。'
+budget_to_confirm: '{place}：{calls} 次调用不够为每个挑战方案评分并确认其中一个。请至少设为 {needed}。'
+all_seen: '{path}：所有用例都与搜索见过的或已展示的用例重复。请提供新的用例。'
+all_drafts: '{path}：所有用例要么是草稿，要么曾作为草稿使用，要么派生自训练用例。请审核通过尚未被任何运行用过的草稿，或提供新的用例。'

@@ -282,7 +282,7 @@ class Toolbox:
             if has_state and "state" in tool.parameters.get("properties", {}):
                 raise ValueError(Notice("agent_error.state_parameter", name=tool.name))
             if not has_state and parameter.default is parameter.empty and '"state"' not in as_text(tool.parameters):
-                raise ValueError(Notice("agent_error.needs_state", function=tool.python))
+                raise ValueError(Notice("agent_error.needs_state", function=str(tool.python)))
 
     def _result(self, call: ToolCall, case: Case, earlier: int, state: State | None) -> Any:
         if problem := objection(call, self._validators):
@@ -310,7 +310,7 @@ class Toolbox:
             try:
                 return as_plain(result, otherwise=str)
             except NotJson as error:
-                raise no_json_form(Notice("agent_error.tool_result", name=name), *error.args) from None
+                raise no_json_form(Notice("agent_error.tool_result", name=name), error.args) from None
 
         function = self._functions[name]
         if state and _state_parameter(function):

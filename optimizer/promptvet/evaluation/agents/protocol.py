@@ -167,7 +167,7 @@ class State:
         try:
             return as_plain(self.value, otherwise=str)
         except NotJson as error:
-            raise no_json_form(Notice("agent_error.state"), *error.args) from None
+            raise no_json_form(Notice("agent_error.state"), error.args) from None
 
 
 class FreshState:
@@ -304,8 +304,9 @@ def read_reply(value: Any, alias: str | None, model: Model | None) -> Transcript
     )
 
 
-def no_json_form(what: str, kind: str, detail: str | int, answered: bool = False) -> CaseError:
-    """Returns the error for a value that has no JSON form. `kind` and `detail` are the arguments of its `NotJson`."""
+def no_json_form(what: str, why: Sequence[Any], answered: bool = False) -> CaseError:
+    """Returns the error for a value that has no JSON form. `why` is the `args` of its `NotJson`."""
+    kind, detail = why
     return CaseError(Notice("agent_error.no_json", what=what, cause=Notice(kind, detail=detail)), answered=answered)
 
 

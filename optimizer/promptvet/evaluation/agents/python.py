@@ -84,7 +84,7 @@ class FunctionTransport:
                 output = plain.as_plain(result.pop("output"))
                 reply = _as_reply(plain.as_plain(result, otherwise=repr) | {"output": output}, request)
         except plain.NotJson as error:
-            raise no_json_form(Notice("agent_error.reply"), error.args[0], error.args[1], answered=True) from None
+            raise no_json_form(Notice("agent_error.reply"), error.args, answered=True) from None
         if len(as_text(reply).encode(errors="replace")) > MAX_REPLY_BYTES:
             raise too_large(Notice("agent_error.reply"))
         return reply
@@ -352,7 +352,7 @@ class Worker:
         if "error" in message:
             raise CaseError(Notice(message.pop("error"), **message))
         if "not_json" in message:
-            raise no_json_form(Notice("agent_error.reply"), *message["not_json"], answered=True)
+            raise no_json_form(Notice("agent_error.reply"), message["not_json"], answered=True)
         return message
 
     def close(self) -> None:

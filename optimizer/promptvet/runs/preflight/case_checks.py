@@ -31,7 +31,6 @@ from promptvet_metrics import Case
 from promptvet_metrics.attachments import media_in, with_paths
 from promptvet_metrics.records import as_text, fields_in, is_empty, one_line, quote
 
-_TO_SEND_AS_TEXT = "To send it as text, put it between {% raw %} and {% endraw %}, with `template: jinja`."
 # An image or a PDF in a text, by its address or in base64. An absolute address in a sentence is only being mentioned,
 # and an image in HTML or CSS is part of that code.
 _FILE_ENDING = r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|heic|pdf)\b"
@@ -61,8 +60,15 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntr
     problems += _raw_slot_problems(source, _variant_texts(source), entries)
     repeat = settings.run.repeat
     if repeat > 1 and repeat * len(entries) > MAX_REPEATED_ATTEMPTS:
-        cause = f"{repeat:,} attempts at each of {len(entries):,} cases are over {MAX_REPEATED_ATTEMPTS:,} in all"
-        problems.append(f"{source.place('run', 'repeat')}: {cause}. Lower it.")
+        problems.append(
+            Notice(
+                "setting.too_many_attempts",
+                place=source.place("run", "repeat"),
+                repeat=repeat,
+                cases=len(entries),
+                limit=MAX_REPEATED_ATTEMPTS,
+            )
+        )
     problems.raise_any()
 
 
@@ -155,9 +161,9 @@ def _argument_problems(source: Source, entries: Sequence[CaseEntry]) -> Iterator
     for name in argument_fields(settings):
         lacking = [entry for entry, step in steps if root(name) not in step.fields or step.get(name) is None]
         if name == settings.cases.columns.input:
-            yield f"{place}: {{{{{name}}}}}: is the input column. Write {{{{input}}}}."
+            yield at(f"{place}: {{{{{name}}}}}", Notice("prompt_error.input_column"))
         elif not is_variable(name, settings.cases.columns) or root(name) == settings.goal_field:
-            yield f"{place}: {{{{{name}}}}}: would show the agent what is expected of it. Remove the placeholder."
+            yield at(f"{place}: {{{{{name}}}}}", Notice("prompt_error.shows_agent_expected"))
         elif len(lacking) == len(steps):
             yield _no_case_has(place, name, entries[0].case)
         else:
@@ -202,12 +208,16 @@ def _judge_agent_problems(source: Source, field: str, baseline: Candidate, entri
     """Returns the problems of an experiment that tunes a judge: its prompt is a rubric for the answer in `field`."""
     place = source.place("agent", "judge")
     if not all(isinstance(content, str) for content in baseline.prompts.values()):
-        return [f"{source.place('prompt')}: a rubric is plain text. Put it in a .md file."]
+        return [Notice("prompt_error.rubric_is_text", place=source.place("prompt"))]
     if not is_variable(field, source.settings.cases.columns):
-        return [f"{place}: is the input or the label. Name the field that holds the answer to judge."]
+        return [Notice("setting.judged_field", place=place)]
     lacking = [entry for entry in entries if is_empty(entry.case.get(field))]
     if len(lacking) == len(entries):
-        return [f'{place}: no case has "{field}". {suggest(field, entries[0].case.fields, "fields")}']
+        return [
+            Notice(
+                "input.no_case_has", place=place, name=field, advice=suggest(field, entries[0].case.fields, "fields")
+            )
+        ]
     return [at(entry.place, Notice("case_row.nothing_to_judge", name=field)) for entry in lacking]
 
 
@@ -218,13 +228,12 @@ def _simulated_user_problems(source: Source, entries: Sequence[CaseEntry]) -> It
     if not user:
         return
     if settings.agent.recorded or settings.agent.judge:
-        cause = f"a `{settings.agent.kind}` agent cannot hold a conversation"
-        yield f"{source.place('simulated_user')}: {cause}. Remove one of them."
+        yield Notice("setting.no_conversation", place=source.place("simulated_user"), agent=settings.agent.kind)
     elif not settings.user_model:
-        yield f"{source.place('simulated_user', 'model')}: is required, as the experiment has no `model`. Add it."
+        yield Notice("setting.user_needs_model", place=source.place("simulated_user", "model"))
     place = source.place("simulated_user", "goal")
     if user.goal in ("input", "id", settings.cases.columns.input, settings.cases.columns.id):
-        yield f'{place}: "{user.goal}" reaches the agent, and the goal must not. Give the goal a field of its own.'
+        yield Notice("setting.goal_reaches_agent", place=place, field=user.goal)
     elif not any(isinstance(entry.case, SimulatedCase) for entry in entries):
         yield _no_case_has(place, user.goal, entries[0].case)
 
@@ -255,13 +264,13 @@ def _raw_slot_problems(source: Source, prompts: Iterable[PromptText], entries: S
             field = names[header_key(slot.name)]
             placeholder = _placeholder(field, syntax)
             if settings.agent.judge:
-                fix = f"Write {placeholder}, or reword it."
+                fix = Notice("prompt_error.write_or_reword", placeholder=placeholder)
             elif slot.template in (None, syntax.name):
-                fix = f"Write {placeholder}. {_TO_SEND_AS_TEXT}"
+                fix = Notice("prompt_error.write_placeholder", placeholder=placeholder)
             else:
-                fix = f"Set `template: {slot.template}`, or write {placeholder}. {_TO_SEND_AS_TEXT}"
-            cause = f'names the field "{field}", but would reach the model unfilled'
-            yield f"{prompt.place(slot.line)}: {one_line(slot.written)}: {cause}. {fix}"
+                fix = Notice("prompt_error.set_template", template=slot.template, placeholder=placeholder)
+            problem = Notice("prompt_error.unfilled", field=field, advice=fix)
+            yield at(f"{prompt.place(slot.line)}: {one_line(slot.written)}", problem)
 
 
 def _field_names(settings: Settings, cases: Sequence[Case]) -> dict[str, str]:
@@ -280,14 +289,14 @@ def _forbidden_placeholders(source: Source, prompt: PromptText) -> Iterator[str]
         if settings.syntax.is_input(name) or name == "id":
             continue
         if name == settings.cases.columns.input:
-            problem = "is the input column. Write {{input}}."
+            problem = Notice("prompt_error.input_column")
         elif goal and root(goal) in (name, root(name)):
-            problem = "would show the model the simulated user's goal. Remove the placeholder."
+            problem = Notice("prompt_error.shows_goal")
         elif not is_variable(name, settings.cases.columns):
-            problem = "would show the model what is expected of it. Remove the placeholder."
+            problem = Notice("prompt_error.shows_expected")
         else:
             continue
-        yield f"{prompt.place(line)}: {_placeholder(name, settings.syntax)}: {problem}"
+        yield at(f"{prompt.place(line)}: {_placeholder(name, settings.syntax)}", problem)
 
 
 def _unfilled_placeholders(source: Source, prompt: PromptText, entries: Sequence[CaseEntry]) -> Iterator[str]:
@@ -299,8 +308,8 @@ def _unfilled_placeholders(source: Source, prompt: PromptText, entries: Sequence
     in_no_case = [name for name in missing if not any(_has_field(entry.case, name, syntax) for entry in entries)]
     for name in in_no_case:
         advice = suggest(name, ["input", *variables(entries[0].case, source.settings.cases.columns)], "fields")
-        cause = f'the cases have no column "{name}". Add it, or remove the placeholder. {advice}'
-        yield f"{prompt.place(missing[name])}: {_placeholder(name, syntax)}: {cause}"
+        cause = Notice("prompt_error.no_column", name=name, advice=advice)
+        yield at(f"{prompt.place(missing[name])}: {_placeholder(name, syntax)}", cause)
     for entry, fault in faults:
         if not fault.missing:
             yield at(entry.place, Notice("case_row.cannot_fill", prompt=prompt.place(fault.line), cause=fault.cause))

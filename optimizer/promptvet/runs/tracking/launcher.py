@@ -268,8 +268,7 @@ def experiment_name(run: RunHeader) -> str:
 def experiment_problem(uri: str, name: str) -> str | None:
     """Returns why the store would refuse an experiment's name, with the fix, or None."""
     if is_databricks(uri) and not name.startswith("/"):
-        fix = "Set it to a path in your workspace, such as /Shared/support-router"
-        return f'Databricks needs a path for the experiment, and "{name}" is none. {fix}.'
+        return Notice("tracking.needs_path", name=name)
     return None
 
 
@@ -328,9 +327,7 @@ def lock_store(home: Path) -> Iterator[None]:
                 with mirror_lock(home, path.name, wait=False):
                     pass
             except Timeout:
-                raise InputError(
-                    f"Run {path.name} is still being written to MLflow, so nothing was removed. Try again shortly."
-                ) from None
+                raise InputError(Notice("tracking.still_writing", run=path.name)) from None
         yield
 
 
@@ -358,7 +355,7 @@ def delete_store(home: Path) -> None:
                 shutil.rmtree(path)
             path.unlink(missing_ok=True)
         except OSError as error:
-            raise EvaluationError(f"{path}: {error.strerror}. Stop `promptvet ui`, and run this again.") from None
+            raise EvaluationError(Notice("tracking.cannot_delete", path=path, cause=str(error.strerror))) from None
 
 
 def repoint_artifacts(home: Path) -> None:

@@ -52,9 +52,7 @@ def workspace_link(experiment: str, tracking: Tracking) -> str:
     """Returns the link to an experiment in Databricks. Raises InputError unless DATABRICKS_HOST is set."""
     host = os.environ.get("DATABRICKS_HOST", "").removeprefix("https://").rstrip("/")
     if not host:
-        raise InputError(
-            f'The runs are in your Databricks workspace, at "{experiment}". For a link, set DATABRICKS_HOST.'
-        )
+        raise InputError(Notice("tracking.needs_host", experiment=experiment))
     return f"https://{host}/ml/experiments/{tracking.experiment_id or ''}"
 
 
@@ -89,7 +87,7 @@ def serve(uri: str, home: Path, port: int | None) -> Iterator[str]:
         deadline = time.monotonic() + START_SECONDS
         while not _is_healthy(address):
             if server.poll() is not None or time.monotonic() > deadline:
-                raise EvaluationError(f"The MLflow UI did not start. See {log_file}.")
+                raise EvaluationError(Notice("tracking.ui_failed", log_file=log_file))
             time.sleep(0.25)
         yield address
     finally:
@@ -108,7 +106,7 @@ def _free_port(wanted: int | None) -> int:
     for port in ports:
         with suppress(OSError), socket.create_server((HOST, port)) as probe:
             return int(probe.getsockname()[1])
-    raise InputError(f"--port: {wanted} is in use. Give another, or leave the option out.")
+    raise InputError(Notice("tracking.port_in_use", port=str(wanted)))
 
 
 def _is_healthy(address: str) -> bool:

@@ -1,0 +1,6 @@
+needs_path: 'Databricks 要求实验名是一个路径，而“{name}”不是。请把它设为你的工作区中的路径，如 /Shared/support-router。'
+still_writing: '运行 {run} 仍在写入 MLflow，所以没有删除任何内容。请稍后重试。'
+cannot_delete: '{path}：{cause}。请停止 `promptvet ui`，然后重新运行。'
+needs_host: '这些运行在你的 Databricks 工作区中，位于“{experiment}”。要得到链接，请设置 DATABRICKS_HOST。'
+ui_failed: 'MLflow 界面没有启动。详见 {log_file}。'
+port_in_use: '--port：{port} 已被占用。请换一个端口，或去掉这个选项。'
