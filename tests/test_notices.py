@@ -16,7 +16,7 @@ from promptvet.notices import WEIGHTS, Notice, Warnings, from_data, say, to_data
 from promptvet.runs.journal.store import Journal
 from promptvet.verdict.decision import Decision
 from promptvet_metrics import Transcript
-from promptvet_metrics.reasons import Reason
+from promptvet_metrics.reasons import Reason, read_section, recognised
 from support import ROOT
 
 
@@ -97,7 +97,15 @@ def test_a_wrong_notice_in_the_source_would_be_found(needed, code):
     assert len(list(mistakes_in(code, needed))) == 1
 
 
-ERRORS = ("InputError", "ExportRefused", "EvaluationError", "Problems", "problems.append", "problems.extend")
+ERRORS = (
+    "InputError",
+    "ExportRefused",
+    "EvaluationError",
+    "CaseError",
+    "Problems",
+    "problems.append",
+    "problems.extend",
+)
 # The files and folders whose errors are not all notices yet. Take names off this list, and add none.
 STILL_IN_ENGLISH = ("models/",)
 
@@ -160,6 +168,14 @@ def test_the_catalogue_names_every_list_of_choices(needed):
     names = {name for call in calls if ast.unparse(call.func) == "suggest" for name in literal_kinds(call.args[-1])}
     assert names
     assert {f"choices.{name}" for name in names} <= set(needed["Notice"])
+
+
+@pytest.mark.parametrize("key", read_section(Reason.catalogues, "library", "en"))
+def test_a_librarys_message_is_recognised_as_its_own_entry_and_keeps_its_english(needed, key):
+    english = Reason(f"library.{key}", **dict.fromkeys(needed["Reason"][f"library.{key}"], "x")).english
+    found = recognised(english)
+    assert (found.kind, found) == (f"library.{key}", english)
+    assert type(recognised(f"\n{english}")) is str
 
 
 def nested():

@@ -23,7 +23,7 @@ from jmespath.functions import Functions
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
 from promptvet_metrics.judges import Judges
-from promptvet_metrics.reasons import Reason, read_section
+from promptvet_metrics.reasons import Reason, recognised
 from promptvet_metrics.records import REPLY_GAP, Case, Score, Transcript, fields_in, fill, is_empty
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -57,16 +57,9 @@ def or_else(advice: str) -> WrapValidator:
 
 def cause_of(mistake: Mapping[str, Any]) -> str:
     """Returns the message of one of pydantic's errors, as a `Reason` if the catalogue has it."""
-    kind, context = mistake["type"], dict(mistake.get("ctx", {}))
-    if kind == "value_error":
-        return str(context["error"])
-    if kind == "too_short":
-        kind = f"empty_{context['field_type'].lower()}"
-    if kind == "literal_error":
-        context["expected"] = context["expected"].split(" or ")
-    if kind in read_section(Reason.catalogues, "invalid", "en"):
-        return Reason(f"invalid.{kind}", **context)
-    return str(mistake["msg"]).replace("Input should", "must")
+    if mistake["type"] == "value_error":
+        return recognised(str(mistake["ctx"]["error"]))
+    return recognised(mistake["msg"].replace("Input should", "must"))
 
 
 def _function_names(node: Any) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import regex
 
-from promptvet_metrics.reasons import Reason
+from promptvet_metrics.reasons import Reason, recognised
 from promptvet_metrics.records import MAX_DEPTH, MetricError, quote
 
 MAX_SECONDS = 1
@@ -75,7 +75,9 @@ def _compile(text: str, ignore_case: bool) -> Any:
         re.compile(text)
         return regex.compile(literal, regex.V0 | (regex.IGNORECASE if ignore_case else 0), cache_pattern=False)
     except (re.error, regex.error, OverflowError, RecursionError) as error:
-        raise ValueError(Reason("metric_option.not_a_pattern", pattern=quote(text), cause=str(error))) from None
+        raise ValueError(
+            Reason("metric_option.not_a_pattern", pattern=quote(text), cause=recognised(str(error)))
+        ) from None
 
 
 def _check_size(text: str) -> None:

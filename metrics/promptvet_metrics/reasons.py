@@ -11,6 +11,7 @@ The wording comes from a "catalogue": a folder with a YAML file for each languag
 argument may be another reason, or a list, whose format spec is the separator, as in `{items:, }`.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,8 @@ import yaml
 
 Language = Literal["en", "zh"]
 LANGUAGES: tuple[Language, ...] = ("en", "zh")
+
+_MAX_RECOGNISED_CHARS = 300
 
 Argument = str | float | Sequence[str]
 
@@ -96,6 +99,22 @@ class Reason(str):
 def say(text: str, language: Language) -> str:
     """Returns a reason in the language. Any other text, such as a user's or a judge's own words, stays as it is."""
     return text.say(language) if isinstance(text, Reason) else text
+
+
+def recognised(text: str) -> str:
+    """Returns a library's error message as a reason, if the catalogue's section `library` has those very words.
+
+    >>> say(recognised("must be less than 0.5"), "zh")
+    '必须小于 0.5'
+    """
+    if isinstance(text, Reason) or len(text) > _MAX_RECOGNISED_CHARS:
+        return text
+    for key in read_section(Reason.catalogues, "library", "en"):
+        template = _template(Reason.catalogues, f"library.{key}", "en")
+        pattern = "".join(re.escape(words) + (f"(?P<{name}>.+)" if name else "") for words, name, _, _ in template)
+        if found := re.fullmatch(pattern, text):
+            return Reason(f"library.{key}", **found.groupdict())
+    return text
 
 
 @cache

@@ -22,7 +22,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import PlainSerializer, PlainValidator, SerializationInfo
 
 from promptvet_metrics.reasons import LANGUAGES as LANGUAGES
-from promptvet_metrics.reasons import Argument, Reason, read_section
+from promptvet_metrics.reasons import Argument, Reason, read_section, recognised
 from promptvet_metrics.reasons import Language as Language
 from promptvet_metrics.reasons import say as say
 
@@ -62,8 +62,13 @@ class Notice(Reason):
     catalogues = (Path(__file__).parent / "catalogue", *Reason.catalogues)
 
     def __new__(cls, kind: str, /, **arguments: Argument | PurePath | BaseException) -> Self:
-        """Keeps a path or an exception as its text, which can be stored and masked."""
+        """Keeps a path or an exception as its text, which can be stored and masked.
+
+        A `cause` is often a library's or the system's words, so it is translated if the catalogue has them.
+        """
         kept = {name: str(it) if isinstance(it, PurePath | BaseException) else it for name, it in arguments.items()}
+        if isinstance(cause := kept.get("cause"), str):
+            kept["cause"] = recognised(cause)
         return super().__new__(cls, kind, **kept)
 
     @property

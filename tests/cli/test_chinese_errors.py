@@ -87,6 +87,17 @@ def test_a_usage_error_follows_the_experiments_key(project):
         ({}, f"eval {FILE} --baseline {FILE}", "不是 JSON"),
         ({}, f"vet {FILE} --against HEAD", "不在任何 git 仓库中"),
         ({}, f"calibrate {FILE}", "请给出 `--labels F [--improve]`"),
+        ({"metircs": {}}, f"eval {FILE}", "metircs：未知的键。是不是想写“metrics”？"),
+        ({"budget": {"calls": "一百"}}, f"eval {FILE}", "budget.calls：必须是整数。"),
+        ({"search": {"goal": "便宜"}}, f"eval {FILE}", "search.goal：必须是 'quality' 或 'cost'。"),
+        ({"agent": {"command": "python 'a"}}, f"eval {FILE}", "agent.command：引号没有闭合。"),
+        ({"objective": "准确率"}, f"eval {FILE}", "objective：请写 score、"),
+        ({"metrics": {"对": {"type": "equal"}}}, f"eval {FILE}", "未知的指标类型“equal”。是不是想写“equals”？"),
+        ({"metrics": {"对": {"type": "equals", "weight": -1}}}, f"eval {FILE}", "weight：不能小于 0。"),
+        ({"metrics": {"对": {"type": "regex", "value": "(退款"}}}, f"eval {FILE}", "位置 0 的括号没有闭合"),
+        ({}, f"eval {FILE} --where 渠道=电话", "没有任何用例含有“渠道”"),
+        ({}, f"vet {FILE}", "没有可比较的对象"),
+        ({}, "eval . --lang zh", "无法读取：它是一个文件夹。"),
         ({}, "show --lang zh", "其中没有任何运行"),
         ({}, "init demo --example refnd --lang zh", "没有名为“refnd”的示例项目。是不是想写“refund”？"),
     ],
@@ -102,6 +113,8 @@ def test_a_common_mistake_is_said_in_chinese_but_not_in_json(project, keys, argu
     [
         ("lang: zh\nprompt: {{问题}}", "utf-8", "以 {{ 开头的值需要加引号"),
         ("lang: 'zh'\nprompt: [", "utf-8-sig", "YAML 有误"),
+        ("lang: zh\nprompt：a.md\ncases: a.csv", "utf-8", "要用英文冒号"),
+        ("lang: zh\nrun:\n\trepeat: 2", "utf-8", "不能用制表符"),
         ("# 客服\r\nlang: zh\r\n", "gbk", "不是 utf-8 文本。请以 UTF-8 编码另存。"),
         ("# lang: zh\nprompt: [", "utf-8", "Check the indentation"),
     ],
@@ -109,6 +122,23 @@ def test_a_common_mistake_is_said_in_chinese_but_not_in_json(project, keys, argu
 def test_an_experiment_file_that_cannot_be_read_still_sets_the_language(project, text, encoding, said):
     (project.folder / FILE).write_bytes(text.encode(encoding))
     project.refuses(said)
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("import 没有", "或把 `agent.interpreter` 设为智能体自己的 Python。"),
+        ("def answer(request)", "导入 agent.py 时抛出了 SyntaxError"),
+        ("def reply(request): pass", "agent.py 中没有函数“answer”。"),
+        ("def answer(request): return object()", "智能体的回复含有 object，无法转成 JSON。"),
+        ("def answer(request): return {'text': ''}", "智能体的回复格式不对（output：是必填项；"),
+    ],
+)
+def test_a_mistake_in_an_agents_file_is_said_in_chinese(project, code, said):
+    (project.folder / "agent.py").write_text(code, "utf-8")
+    project.configure(lang="zh", agent={"python": "agent.py:answer"})
+    ran = project.run("eval", FILE, "--sample", "1")
+    assert said in ran.out + ran.err
 
 
 def test_a_mistyped_run_is_said_in_the_language_of_the_latest(project):

@@ -235,7 +235,7 @@ class CsvFile(TableFile, TextFile):
                 line = reader.line_num + 1
                 source_lines.clear()
         except csv.Error as error:
-            raise InputError(Notice("table.open_quote", place=f"{self.path}:{line}", error=str(error))) from None
+            raise InputError(Notice("table.open_quote", place=f"{self.path}:{line}", cause=str(error))) from None
 
 
 class TsvFile(CsvFile):

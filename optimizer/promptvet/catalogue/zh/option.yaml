@@ -14,7 +14,7 @@ empty_side: '--split：“{name}”中没有用例。请使用 train 或 all，�
 where_matches_none: '--where：没有用例满足 {conditions}。请逐个检查，写法如 category=billing。'
 sample: '--sample：请给出要评分的用例数，至少为 1。'
 unknown_language: '{place}：没有“{name}”这种语言。请给出 {languages}。'
-not_an_assignment: '{option}：“{text}”不是 字段=值 的形式。请写成 category=billing 这样。'
+not_an_assignment: '{option}：“{text}”不符合“字段=值”的格式。请写成 category=billing 这样的形式。'
 where_unknown_value: '--where：没有用例满足 {name}={value}。已有的取值包括：{values}。'
 where_too_strict: '--where：没有用例同时满足所有条件。请去掉一个。'
 resume_options: '它当时的选项是 `{options}`。'

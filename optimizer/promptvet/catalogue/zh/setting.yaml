@@ -9,7 +9,7 @@ not_an_address: '不是有效的地址。请写成 http://localhost:5000 这样�
 address_secret: '其中的密码会被保存下来。请写成 user:password@host，并使用百分号编码'
 unknown_key: '未知的键。{advice}'
 required: '是必填项。请加上它。'
-not_keys: '必须是键值对。请写成 {{key: value}}，冒号要用英文的，后面加一个空格。'
+not_keys: '必须是键值对。请写成 {{key: value}}（英文冒号，后面加空格）。'
 not_text: '必须是文本。请加上引号。'
 empty_model_command: '`command` 是空的。请写成 [my-llm-cli, --quiet] 这样的形式'
 model_kind: '需要 `name`（如 openai/gpt-4o-mini）或 `command`。请加上其中一个'

@@ -5,5 +5,5 @@ curly_quotes: '弯引号（“ ”）不能用来包住单元格，请用半角�
 wide_commas: '全角逗号（，）不能分隔单元格，请用 `,`。'
 name_the_input: '请在 `cases.columns.input` 中写明输入所在的列。'
 stray_quote: '{place}：有个单元格以 " 开头，因而把下面 {count} 行也包了进去。请用引号包住该单元格，并把其中的每个 " 写成 ""。如果那几行确实属于它，请把文件另存为 CSV。'
-open_quote: '{place}：带引号的单元格没有正确结束（{error}）。单元格内的 " 要写成 ""，结尾的引号与分隔符之间不能有其他字符。'
+open_quote: '{place}：带引号的单元格没有正确结束（{cause}）。单元格内的 " 要写成 ""，结尾的引号与分隔符之间不能有其他字符。'
 width: '{place}：有 {cells} 个单元格，而表头有 {width} 个。请让每列各有一个单元格，含有 {delimiter} 或换行的单元格要用双引号包住。'
