@@ -106,8 +106,6 @@ ERRORS = (
     "problems.append",
     "problems.extend",
 )
-# The files and folders whose errors are not all notices yet. Take names off this list, and add none.
-STILL_IN_ENGLISH = ("models/",)
 
 
 def is_plain_text(node):
@@ -142,9 +140,8 @@ def sources():
 
 
 def test_no_error_in_the_source_is_plain_text():
-    converted = {name: code for name, code in sources().items() if not name.startswith(STILL_IN_ENGLISH)}
-    assert converted
-    assert [(name, line) for name, code in converted.items() for line in plain_errors_in(code)] == []
+    assert sources()
+    assert [(name, line) for name, code in sources().items() for line in plain_errors_in(code)] == []
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ import pytest
 from models.wires import HELLO, USE_RESPONSES, answer_on_any_api, by_address, by_name, complete
 from promptvet.config.settings import Model, RunSettings
 from promptvet.errors import CaseError
+from promptvet.models.obstacles import key_obstacle, obstacles
 from promptvet.models.providers import OTHER_SPELLINGS, PROVIDERS, find_provider
-from promptvet.models.routing import Connections, compatible_server, key_obstacle, model_id, obstacles, output_limit
+from promptvet.models.routing import Connections, compatible_server, model_id
+from promptvet.models.token_bounds import output_limit
 from support import Raw, calling, completion, tool_call
 
 CHAT_PREFIXES = sorted({*PROVIDERS, *OTHER_SPELLINGS} - {"anthropic", "bedrock", "gemini", "vertex", "vertex_ai"})
@@ -294,7 +296,7 @@ def test_a_prefix_leaves_the_id_where_it_names_the_server(name, url, sent_id):
         ("anthropic/claude-sonnet-4-6", {"temperature": 0, "stop": "END", "max_tokens": 9}, []),
         ("anthropic/claude-sonnet-4-6", {"temperature": 1.5}, ["nearest_value"]),
         ("gemini/gemini-3-pro", {"reasoning_effort": "none"}, ["nearest_value"]),
-        ("gemini/gemini-2.5-flash", {"reasoning_effort": "none", "top_k": 3}, []),
+        ("gemini/gemini-2.5-flash-lite", {"reasoning_effort": "none", "top_k": 3}, []),
         ("openai/gpt-5", {"temperature": 0, "reasoning_effort": "none"}, ["unknown_parameter", "nearest_value"]),
         ("openai/gpt-4.1", {"temperature": 2, "seed": 1}, []),
     ],

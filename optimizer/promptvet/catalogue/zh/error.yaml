@@ -39,3 +39,5 @@ log_to_stderr_said: '请把日志输出到标准错误。那里的输出是：{l
 model_failed: '模型“{alias}”作为{role}调用失败：{cause}'
 agent_failed: '智能体调用失败：{cause}'
 short_reply_cut: '连很短的回复也被截断了。请调高 `max_tokens`，或让模型少思考一些。'
+file_url: '该服务商不会下载 {url} 处的文件。请把它保存下来，并在 `cases.attachments` 中写明对应字段'
+open_schema: '`response_format` 的 schema 中有对象没有 `properties`，该模型只能让它为空。请列出其属性，或改成由键和值组成的数组。'

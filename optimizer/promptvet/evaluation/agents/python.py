@@ -68,7 +68,7 @@ class FunctionTransport:
         """Returns the function's reply. It gets a copy of the request, which it may change."""
         call = partial(self._function, json.loads(json.dumps(request)))
         try:
-            return call_in_time(call, self._timeout_seconds, Notice("agent_error.agent"), partial(self._read, request))
+            return call_in_time(call, self._timeout_seconds, Notice("call.the_agent"), partial(self._read, request))
         except FunctionRaised as error:
             raise CaseError(Notice("error.raised", exception=str(error)[:MAX_ERROR_CHARS])) from None
         except TimeoutError:
