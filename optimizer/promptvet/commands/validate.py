@@ -209,8 +209,9 @@ def _describe_failure(role: ModelRole | None, error: Exception) -> str:
     who = f'Model "{role.alias}"' if role else "The agent"
     # The gateway's own errors already start with who it was.
     cause = str(error)
-    if cause.startswith(f"{who}: "):
-        cause = str(getattr(cause, "arguments", {}).get("problem") or cause.removeprefix(f"{who}: "))
+    if isinstance(cause, Notice) and cause.startswith(f"{who}: "):
+        whole = Notice.restore(cause.kind, cause.arguments, cause.removeprefix(f"{who}: "))
+        cause = str(cause.arguments["problem"]) if cause.kind == "input.at" else whole
     if not role:
         return Notice("error.agent_failed", cause=cause)
     return Notice("error.model_failed", alias=role.alias, role=Notice(f"phrase.role_{role.name}"), cause=cause)
