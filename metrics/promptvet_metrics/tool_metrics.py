@@ -380,7 +380,7 @@ class Cap(Metric, frozen=True):
 class Latency(Cap, frozen=True):
     """`latency`: whether the answer took at most `max` milliseconds."""
 
-    unit: ClassVar[str] = Reason("metric_phrase.milliseconds")
+    unit: ClassVar[str] = Reason("metric_phrase.unit_milliseconds")
     reason_kind: ClassVar[str] = "metric.milliseconds"
     if_unknown: ClassVar[str] = Reason("metric_error.report_latency")
 
@@ -392,7 +392,7 @@ class Latency(Cap, frozen=True):
 class Tokens(Cap, frozen=True):
     """`tokens`: whether input and output came to at most `max` tokens."""
 
-    unit: ClassVar[str] = Reason("metric_phrase.tokens")
+    unit: ClassVar[str] = Reason("metric_phrase.unit_tokens")
     reason_kind: ClassVar[str] = "metric.tokens"
 
     def amount(self, transcript: Transcript) -> float | None:
@@ -405,7 +405,7 @@ class Tokens(Cap, frozen=True):
 class Cost(Cap, frozen=True):
     """`cost`: whether the answer cost at most `max` US dollars."""
 
-    unit: ClassVar[str] = Reason("metric_phrase.usd")
+    unit: ClassVar[str] = Reason("metric_phrase.unit_usd")
     reason_kind: ClassVar[str] = "metric.usd"
 
     def amount(self, transcript: Transcript) -> float | None:
@@ -416,7 +416,7 @@ class Cost(Cap, frozen=True):
 class Steps(Cap, frozen=True):
     """`steps`: whether the agent made at most `max` tool calls."""
 
-    unit: ClassVar[str] = Reason("metric_phrase.tool_calls")
+    unit: ClassVar[str] = Reason("metric_phrase.unit_tool_calls")
     reason_kind: ClassVar[str] = "metric.steps"
 
     def amount(self, transcript: Transcript) -> float | None:

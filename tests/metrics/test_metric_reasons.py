@@ -224,6 +224,11 @@ def test_no_message_is_unused(reasons, errors):
     assert kinds["zh"] == kinds["en"]
 
     given = {reason.kind for reason in nested_in([*reasons.values(), [str(error) for error in errors]])}
+    # A mistake's message need only be named in the source, and `library` is looked up by its words.
+    source = "".join(path.read_text("utf-8") for path in catalogue.parent.rglob("*.py"))
+    mistakes = ("metric_option.", "metric_error.", "metric_phrase.unit_", "shape.")
+    given |= {kind for kind in kinds["en"] if kind.startswith(mistakes) and f'"{kind}"' in source}
+    given |= {kind for kind in kinds["en"] if kind.startswith("library.")}
     for_callers = {"metric.any_turn", "list.bars", "list.commas", "list.named", "list.sentences"}
     # Python names a trailing comma from 3.13 on.
     assert kinds["en"] - given == {*for_callers, "json.fault_comma"}
