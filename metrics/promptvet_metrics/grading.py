@@ -90,11 +90,8 @@ def metric_class(options: Any) -> type[Metric]:
     name = options["type"].removeprefix("not-")
     if name not in TYPES:
         close = get_close_matches(name, TYPES, n=1)
-        advice = (
-            Reason("metric_option.did_you_mean", name=close[0])
-            if close
-            else Reason("metric_option.types", names=", ".join(TYPES))
-        )
+        choices = Reason("metric_option.types", names=", ".join(TYPES))
+        advice = Reason("metric_option.did_you_mean", name=close[0]) if close else choices
         raise ValueError(Reason("metric_option.unknown_type", type=options["type"], advice=advice))
     if name != options["type"] and not TYPES[name].yes_or_no:
         raise ValueError(Reason("metric_option.not_invertible", name=name))

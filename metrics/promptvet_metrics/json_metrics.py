@@ -13,14 +13,13 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
 from json import JSONDecodeError
 from statistics import fmean
 from typing import Any, ClassVar
 
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import ValueMetric
-from promptvet_metrics.reasons import Reason
+from promptvet_metrics.reasons import Reason, recognised
 from promptvet_metrics.records import (
     Case,
     Score,
@@ -246,21 +245,5 @@ def _parse_error(error: ValueError) -> str:
     """Returns a parse error as a `Reason`, which can be shown in Chinese too. Unknown wording stays in English."""
     if not isinstance(error, JSONDecodeError):
         return str(error)
-    fault = _syntax_faults().get(error.msg, error.msg)
+    fault = recognised(error.msg, "json.fault_")
     return Reason("json.parse_at", fault=fault, line=error.lineno, column=error.colno, char=error.pos)
-
-
-@cache
-def _syntax_faults() -> dict[str, Reason]:
-    """Maps each syntax error message of Python's `json` to its `Reason`. The errors have no code to look up."""
-    faults = [
-        Reason("json.fault_value"),
-        Reason("json.fault_name"),
-        Reason("json.fault_extra"),
-        Reason("json.fault_string"),
-        Reason("json.fault_control"),
-        *(Reason("json.fault_delimiter", mark=mark) for mark in ",:"),
-        *(Reason("json.fault_escape", escape=escape) for escape in ("escape", "uXXXX escape")),
-        *(Reason("json.fault_comma", what=what) for what in ("object", "array")),
-    ]
-    return {fault.english: fault for fault in faults}

@@ -50,14 +50,8 @@ class Pattern:
             # The limit is on the whole process's CPU time, so other threads must not run meanwhile.
             return method(text, timeout=MAX_SECONDS, concurrent=False)
         except TimeoutError:
-            raise MetricError(
-                Reason(
-                    "metric_error.pattern_timed_out",
-                    pattern=quote(self.text),
-                    seconds=MAX_SECONDS,
-                    text=quote(text, 60),
-                )
-            ) from None
+            quoted = {"pattern": quote(self.text), "text": quote(text, 60)}
+            raise MetricError(Reason("metric_error.pattern_timed_out", seconds=MAX_SECONDS, **quoted)) from None
 
 
 def compile_pattern(text: str, ignore_case: bool = False) -> Pattern:

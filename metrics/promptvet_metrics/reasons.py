@@ -101,19 +101,20 @@ def say(text: str, language: Language) -> str:
     return text.say(language) if isinstance(text, Reason) else text
 
 
-def recognised(text: str) -> str:
-    """Returns a library's error message as a reason, if the catalogue's section `library` has those very words.
+def recognised(text: str, prefix: str = "library.") -> str:
+    """Returns a library's error message as a reason, if a kind that starts with `prefix` has those very words.
 
     >>> say(recognised("must be less than 0.5"), "zh")
     '必须小于 0.5'
     """
     if isinstance(text, Reason) or len(text) > _MAX_RECOGNISED_CHARS:
         return text
-    for key in read_section(Reason.catalogues, "library", "en"):
-        template = _template(Reason.catalogues, f"library.{key}", "en")
+    section, start = prefix.split(".")
+    for kind in (f"{section}.{key}" for key in read_section(Reason.catalogues, section, "en") if key.startswith(start)):
+        template = _template(Reason.catalogues, kind, "en")
         pattern = "".join(re.escape(words) + (f"(?P<{name}>.+)" if name else "") for words, name, _, _ in template)
         if found := re.fullmatch(pattern, text):
-            return Reason(f"library.{key}", **found.groupdict())
+            return Reason(kind, **found.groupdict())
     return text
 
 

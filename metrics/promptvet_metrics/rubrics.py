@@ -99,11 +99,8 @@ def _checked_rubric_name(name: str) -> str:
     """Returns the name if a ready-made rubric has it. Raises ValueError if none does."""
     if name not in RUBRICS:
         close = get_close_matches(name, RUBRICS, n=1)
-        advice = (
-            Reason("metric_option.did_you_mean", name=close[0])
-            if close
-            else Reason("metric_option.rubrics", names=", ".join(RUBRICS))
-        )
+        choices = Reason("metric_option.rubrics", names=", ".join(RUBRICS))
+        advice = Reason("metric_option.did_you_mean", name=close[0]) if close else choices
         raise ValueError(Reason("metric_option.unknown_rubric", advice=advice))
     return name
 

@@ -218,9 +218,8 @@ def field_named(name: str, cases: Sequence[Case], option: str) -> str:
         return name
     spellings = {header_key(field): field for case in cases for field in case.fields}
     if header_key(name) not in spellings:
-        raise InputError(
-            Notice("input.no_case_has", place=option, name=name, advice=suggest(name, spellings.values(), "fields"))
-        )
+        advice = suggest(name, spellings.values(), "fields")
+        raise InputError(Notice("input.no_case_has", place=option, name=name, advice=advice))
     return spellings[header_key(name)]
 
 
@@ -248,9 +247,8 @@ def filter_cases(cases: Sequence[Case], conditions: Sequence[str]) -> list[Case]
     for name, values in wanted.items():
         present = {value for case in cases for value in _values_of(case, name)}
         if unknown := values - present:
-            raise InputError(
-                Notice("option.where_unknown_value", name=name, value=min(unknown), values=some(sorted(present)))
-            )
+            known = some(sorted(present))
+            raise InputError(Notice("option.where_unknown_value", name=name, value=min(unknown), values=known))
         chosen = [case for case in chosen if values & _values_of(case, name)]
     if not chosen:
         raise InputError(Notice("option.where_too_strict"))

@@ -345,9 +345,8 @@ def _checked_message(message: Any, place: str) -> Message:
     role = message["role"]
     content = message["content"]
     if role not in ROLES:
-        raise InputError(
-            Notice("prompt_error.unknown_role", place=place, role=role, advice=suggest(str(role), ROLES, "roles"))
-        )
+        advice = suggest(str(role), ROLES, "roles")
+        raise InputError(Notice("prompt_error.unknown_role", place=place, role=role, advice=advice))
     if is_empty(content) or isinstance(content, (dict, list)):
         raise InputError(Notice("prompt_error.content", place=place))
     return {"role": role, "content": as_text(as_field(content))}

@@ -45,9 +45,8 @@ def choose_language(lang: str | None, experiment: str | PathLike[str] | None = N
     name = lang or os.environ.get(LANGUAGE_VARIABLE)
     if name and name not in LANGUAGES:
         place = "--lang" if lang else LANGUAGE_VARIABLE
-        raise InputError(
-            Notice("option.unknown_language", place=place, name=name, languages=Notice("input.either", names=LANGUAGES))
-        )
+        languages = Notice("input.either", names=LANGUAGES)
+        raise InputError(Notice("option.unknown_language", place=place, name=name, languages=languages))
     if not name and experiment:
         name = _lang_key_of(Path(experiment))
     return next((language for language in LANGUAGES if language == name), "en")

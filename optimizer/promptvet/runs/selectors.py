@@ -111,15 +111,8 @@ class Invocation:
             part for part in (*run.fingerprint, *new_options) if fingerprint.get(part) != run.fingerprint.get(part)
         ]:
             options = Notice("option.resume_options", options=shlex.join(run.options)) if run.options else ""
-            raise InputError(
-                Notice(
-                    "option.resume_changed",
-                    place=experiment.source.label,
-                    changed=some(changed),
-                    run=run.id,
-                    options=options,
-                )
-            )
+            details = {"changed": some(changed), "run": run.id, "options": options}
+            raise InputError(Notice("option.resume_changed", place=experiment.source.label, **details))
         if not journal.mirrored(run.id):
             run.tracking_uri = without_password(tracking_uri(experiment, journal))
         return run

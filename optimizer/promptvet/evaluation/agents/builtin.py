@@ -350,9 +350,8 @@ def _field_by_tool(case: Case, field: str, tools: Sequence[Tool]) -> dict[str, A
         raise InputError(Notice("agent_error.not_by_tool", field=field, tool=tools[0].name))
     names = [tool.name for tool in tools]
     if unknown := [name for name in value if name not in names]:
-        raise InputError(
-            Notice("agent_error.unknown_tool", field=field, name=unknown[0], advice=suggest(unknown[0], names, "tools"))
-        )
+        advice = suggest(unknown[0], names, "tools")
+        raise InputError(Notice("agent_error.unknown_tool", field=field, name=unknown[0], advice=advice))
     return value
 
 

@@ -60,15 +60,8 @@ def check_fields(source: Source, baseline: Candidate, entries: Sequence[CaseEntr
     problems += _raw_slot_problems(source, _variant_texts(source), entries)
     repeat = settings.run.repeat
     if repeat > 1 and repeat * len(entries) > MAX_REPEATED_ATTEMPTS:
-        problems.append(
-            Notice(
-                "setting.too_many_attempts",
-                place=source.place("run", "repeat"),
-                repeat=repeat,
-                cases=len(entries),
-                limit=MAX_REPEATED_ATTEMPTS,
-            )
-        )
+        counts = {"repeat": repeat, "cases": len(entries), "limit": MAX_REPEATED_ATTEMPTS}
+        problems.append(Notice("setting.too_many_attempts", place=source.place("run", "repeat"), **counts))
     problems.raise_any()
 
 
@@ -213,11 +206,8 @@ def _judge_agent_problems(source: Source, field: str, baseline: Candidate, entri
         return [Notice("setting.judged_field", place=place)]
     lacking = [entry for entry in entries if is_empty(entry.case.get(field))]
     if len(lacking) == len(entries):
-        return [
-            Notice(
-                "input.no_case_has", place=place, name=field, advice=suggest(field, entries[0].case.fields, "fields")
-            )
-        ]
+        advice = suggest(field, entries[0].case.fields, "fields")
+        return [Notice("input.no_case_has", place=place, name=field, advice=advice)]
     return [at(entry.place, Notice("case_row.nothing_to_judge", name=field)) for entry in lacking]
 
 

@@ -87,9 +87,8 @@ def without_part(experiment: Experiment, part: str) -> tuple[Experiment, Baselin
     """Returns the experiment with one part, or one file of a folder, left out of its baseline, and that baseline."""
     prompts = experiment.baseline.prompts
     if not any(belongs_to(name, part) for name in prompts):
-        raise InputError(
-            Notice("prompt_error.unknown_without", part=part, advice=suggest(part, experiment.settings.prompt, "parts"))
-        )
+        advice = suggest(part, experiment.settings.prompt, "parts")
+        raise InputError(Notice("prompt_error.unknown_without", part=part, advice=advice))
     candidate = replace(experiment.baseline, prompts=left_out(prompts, part))
     return replace(experiment, baseline=candidate), Baseline(candidate, without=part)
 
@@ -183,9 +182,8 @@ def _check_alias(settings: Settings, alias: str) -> None:
     takes_bare_names = settings.model and settings.model not in settings.models
     is_known = takes_bare_names or alias in settings.models or "/" in alias
     if not alias.strip() or not is_known:
-        raise InputError(
-            Notice("vet_error.unknown_model", alias=alias, advice=suggest(alias, settings.models, "aliases"))
-        )
+        advice = suggest(alias, settings.models, "aliases")
+        raise InputError(Notice("vet_error.unknown_model", alias=alias, advice=advice))
 
 
 def check_model(experiment: Experiment, candidate: Candidate, place: str, warn: Warn) -> None:
