@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -44,7 +46,7 @@ def test_no_part_of_a_visible_run_has_a_hidden_cases_text(project):
         run = journal.run(result.run)
 
     def quoted(value):
-        return [number for number in range(100, 120) if f"ticket number {number}" in repr(value)]
+        return [number for number in range(100, 120) if f"ticket number {number}".encode() in pickle.dumps(value)]
 
     assert (len(quoted(run)), quoted(run.visible()), quoted(run.final_attempts())) == (20, [110], [110])
 
