@@ -224,7 +224,8 @@ def borrowing_running_loop() -> Iterator[None]:
             for callback in [callback for callback in list(loop._ready) if _is_in_use(callback._context)]:
                 loop._ready.remove(callback)
                 postponed.append(callback)
-            with suppress(SystemExit):
+            # A task that raises one of these keeps it as its result. If this thread ended, every call would hang.
+            with suppress(SystemExit, KeyboardInterrupt):
                 loop._run_once()
 
     thread = threading.Thread(target=run, name="promptvet-borrowed-loop", daemon=True)
@@ -268,8 +269,8 @@ def _loop() -> asyncio.AbstractEventLoop:
 
     def run() -> None:
         while not loop.is_closed():
-            # A task that calls exit() stops the loop, which other calls still need.
-            with suppress(SystemExit):
+            # A task that raises one of these stops the loop, which other calls still need.
+            with suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
     threading.Thread(target=run, name="promptvet-async", daemon=True).start()

@@ -14,10 +14,11 @@ to, such as a counter or a cache. The other is the inner state of a library's ob
 
 import dis
 import inspect
+import marshal
 import re
 import sys
 from collections.abc import Callable, Iterator, Set
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import date, timedelta
 from enum import Enum
 from functools import partial
@@ -34,24 +35,42 @@ CHANGING_METHODS = ("add", "append", "appendleft", "clear", "extend", "insert", 
 
 _SCALARS = (str, bytes, Number, Enum, PurePath, date, timedelta, range, type(None))
 
+# For each hash that a function had after a run, the one that it had before.
+_before_use: dict[str, str] = {}
 
-def function_hash(function: Callable[..., Any], with_data: bool = True) -> str:
-    """Returns the hash. Unless `with_data`, it leaves out lists, sets, dictionaries, tables and libraries' options."""
-    hasher = _Hasher(with_data)
+
+def function_hash(function: Callable[..., Any]) -> str:
+    """Returns the hash."""
+    hashed = _hash_now(function)
+    return _before_use.get(hashed, hashed)
+
+
+def _hash_now(function: Callable[..., Any]) -> str:
+    hasher = _Hasher()
     # An object counts by the attributes that some code names, and a method among those can name more.
     while True:
-        known = len(hasher.names), len(hasher.written_attributes)
+        known = len(hasher.names), len(hasher.written)
         hasher.hashes.clear()
         hashed = hasher.hash(function, depth=0)
-        if known == (len(hasher.names), len(hasher.written_attributes)):
+        if known == (len(hasher.names), len(hasher.written)):
             return hashed
 
 
+@contextmanager
+def in_use(function: Callable[..., Any]) -> Iterator[None]:
+    """Takes what changes during the block for the function's own doing, which its code does not always show."""
+    before = function_hash(function)
+    try:
+        yield
+    finally:
+        _before_use[_hash_now(function)] = before
+
+
 class _Hasher:
-    def __init__(self, with_data: bool) -> None:
-        self._with_data = with_data
+    def __init__(self) -> None:
         self.names = {"__call__", "__wrapped__", "forward"}
-        self.written_attributes: set[str] = set()
+        # The names of attributes, and for a variable, the id of its cell or its module's globals with its name.
+        self.written: set[str | tuple[int, str]] = set()
         # By id. Each value is kept, so that no other gets its id.
         self.hashes: dict[int, tuple[Any, str]] = {}
 
@@ -91,16 +110,15 @@ class _Hasher:
         return [*self._contents(value), *self._parts_of_object(value)]
 
     def _contents(self, value: Any) -> list[Any]:
-        if not self._with_data:
-            return []
-        if isinstance(value, dict):
-            return [part for pair in list(value.items()) for part in pair]
-        if isinstance(value, list):
-            return list(value)
+        if isinstance(value, dict | list):
+            items = [*value, *value.values()] if isinstance(value, dict) else list(value)
+            # One number at a time, a list of embeddings would take minutes.
+            is_flat = set(map(type, items)) <= {str, int, float}
+            return [sha256(marshal.dumps(items, 2)).digest()] if is_flat else items
         if isinstance(value, Set):
             return [frozenset(value)]
-        if hasattr(type(value), "to_csv"):
-            return [value.to_csv()]
+        if hasattr(type(value), "iloc") and type(value).__module__.startswith("pandas"):
+            return list(value.items()) if value.ndim == 2 else [value.index.tolist(), value.tolist()]
         if hasattr(type(value), "tobytes") and hasattr(value, "dtype"):
             return [value.tolist() if value.dtype == object else sha256(value.tobytes()).digest()]
         return []
@@ -108,7 +126,8 @@ class _Hasher:
     def _parts_of_function(self, function: FunctionType) -> list[Any]:
         code = function.__code__
         variables = {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for name, cell in cells.items():
             with suppress(ValueError):  # The variable has no value yet.
                 variables[name] = cell.cell_contents
         is_own = not _is_library(function.__globals__.get("__name__"))
@@ -117,13 +136,15 @@ class _Hasher:
             self.names.update(step.argval for step in instructions if step.opcode in dis.hasname)
             used = {step.argval for step in instructions if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
             variables |= {name: function.__globals__[name] for name in sorted(used & function.__globals__.keys())}
+        places = {name: (id(cells.get(name, function.__globals__)), name) for name in variables}
         for step in _written_to(instructions):
-            if step.opname.endswith("_ATTR"):
-                self.written_attributes.update([step.argval] if is_own else [])
-            elif step.opname.endswith(("_GLOBAL", "_DEREF")):
-                variables.pop(step.argval, None)
+            # What a constructor sets is an object's options, and not its memory.
+            if step.opname.endswith("_ATTR") and is_own and code.co_name != "__init__":
+                self.written.add(step.argval)
+            elif step.opname.endswith(("_GLOBAL", "_DEREF")) and step.argval in places:
+                self.written.add(places[step.argval])
         defaults = [function.__defaults__, *(function.__kwdefaults__ or {}).items()]
-        return [code, *defaults, *variables.items()]
+        return [code, *defaults, *(item for item in variables.items() if places[item[0]] not in self.written)]
 
     def _parts_of_object(self, value: Any) -> list[Any]:
         """Returns the name of a module, a class or an object's class and, if that is the user's, its attributes."""
@@ -134,8 +155,9 @@ class _Hasher:
             module, name = kind.__module__, kind.__name__
         names = {"__wrapped__"}
         if not _is_library(module) or isinstance(value, SimpleNamespace):
-            names = self.names - self.written_attributes | ({"__init__"} if isinstance(value, type) else set())
-        elif self._with_data and not isinstance(value, ModuleType | type):
+            names = (self.names & set(dir(value)) | _fields_of(value)) - self.written
+            names |= {"__init__"} if isinstance(value, type) else set()
+        elif not isinstance(value, ModuleType | type):
             names |= _options_of(value)
         parts: list[Any] = [name]
         for attribute in sorted(names):
@@ -143,6 +165,13 @@ class _Hasher:
                 found = inspect.getattr_static(value, attribute)
                 parts += [attribute, getattr(value, attribute) if inspect.ismemberdescriptor(found) else found]
         return parts
+
+
+def _fields_of(value: Any) -> set[str]:
+    """Returns the fields of a record, which code can pass on without naming them, as in `**config.model_dump()`."""
+    if isinstance(value, SimpleNamespace):
+        return set(vars(value))
+    return {*getattr(type(value), "__dataclass_fields__", ()), *getattr(type(value), "__pydantic_fields__", ())}
 
 
 def _options_of(value: Any) -> set[str]:

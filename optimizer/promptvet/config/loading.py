@@ -56,8 +56,8 @@ class Experiment:
     """An experiment made in Python. It takes the keys of an experiment file, and goes wherever the file's path does.
 
     A prompt can be a `Prompt`. `cases` can be a DataFrame, or a list of dictionaries or of `dspy.Example`s, and are
-    copied. The `agent` and each metric can be a function, plain or async. Paths start from the working folder. Raises
-    InputError for a mistake in the keys.
+    copied. The `agent` and each metric can be a function, plain or async. Paths start from the folder that it is made
+    in, which also has its lock. Raises InputError for a mistake in the keys.
     """
 
     def __init__(
@@ -71,11 +71,15 @@ class Experiment:
         **keys: Any,
     ) -> None:
         self.name = name
-        self.path = Path(file_name(name) + PYTHON_SUFFIX)
-        """What the journal and the lock know the experiment by. There is no such file."""
+        self._folder = Path.cwd()
         given = {"name": name, "prompt": prompt, "cases": cases, "agent": agent, "metrics": metrics}
         self._keys = copy_of(given | keys, repr(self))
         read_source(self, {})
+
+    @property
+    def path(self) -> Path:
+        """What the journal and the lock know the experiment by. There is no such file."""
+        return (Path() if self._folder == Path.cwd() else self._folder) / (file_name(self.name) + PYTHON_SUFFIX)
 
     def __repr__(self) -> str:
         return f"Experiment(name={self.name!r})"
@@ -226,7 +230,7 @@ def command_for(
     'promptvet.vet(..., repeat=3)'
     """
     if is_in_python(experiment):
-        return f"promptvet.{kind}(..., {change}={value or True})"
+        return f"promptvet.{kind}(..., {change.replace('-', '_')}={value or True})"
     return shlex.join(["promptvet", kind, str(experiment), *options, f"--{change}", *([str(value)] if value else [])])
 
 

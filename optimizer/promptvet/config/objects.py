@@ -7,6 +7,7 @@ are validated exactly as a file's are, and whoever reads such a name gets the ob
     cases=frame                  ->   cases: {path: <path>}
 """
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.config.files import to_json
-from promptvet.config.parts import Files
+from promptvet.config.parts import KEY_MARK, Files
 from promptvet.config.rows import Rows, are_rows
 from promptvet.config.validation import KeyPath, dotted
 from promptvet.errors import InputError
@@ -26,6 +27,7 @@ from promptvet_metrics.records import MAX_DEPTH, wrap_in_list
 # An experiment in Python has a path with this ending, at which there is no file. Its lock is NAME.promptvet.lock.
 PYTHON_SUFFIX = ".promptvet.python"
 MAX_NAME_CHARS = 40
+MAX_FILE_NAME_BYTES = 255
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ def file_name(name: object) -> str:
     return re.sub(r"[^\w-]+", "_", str(name))[:MAX_NAME_CHARS]
 
 
+def check_is_path(prompt: object, place: str) -> None:
+    """Raises InputError for a string that is evidently a prompt's text, given without `Prompt`."""
+    if not isinstance(prompt, str) or os.path.exists(prompt.partition(KEY_MARK)[0]):  # noqa: PTH110 (never raises)
+        return
+    if re.search(r"[\s。？！]", prompt) or len(prompt.encode(errors="replace")) > MAX_FILE_NAME_BYTES:
+        raise InputError(Notice("python.text_as_path", place=place))
+
+
 def copy_of(value: Any, place: str, keys: KeyPath = ()) -> Any:
     """Returns the keys of an experiment as JSON types, `Prompt`s, `Rows` and functions, with no short forms of those.
 
@@ -61,8 +71,9 @@ def copy_of(value: Any, place: str, keys: KeyPath = ()) -> Any:
             return {"path": Rows.of(value, "cases")}
         case ("cases", "path" | "train" | "holdout" as side) if are_rows(value):
             return Rows.of(value, "cases" if side == "path" else side)
-        case ("prompt", *_) | ("search", "prompts", *_) if isinstance(value, Prompt):
-            return value
+        case ("prompt", *_) | ("search", "prompts", *_) if isinstance(value, Prompt | str):
+            check_is_path(value, f"{place}: {dotted(keys)}")
+            return value if isinstance(value, Prompt) else as_plain(value)
     try:
         if callable(value) or isinstance(value, Prompt) or len(keys) > MAX_DEPTH:
             raise NotJson
@@ -82,6 +93,8 @@ class Objects(Files):
     prompts: dict[Path, bytes] = field(default_factory=dict)
     rows: dict[str, Rows] = field(default_factory=dict)
     agent: Callable[..., Any] | None = None
+    functions: list[Callable[..., Any]] = field(default_factory=list)
+    """The agent and the metrics that are functions."""
 
     def read(self, path: Path) -> bytes:
         """Returns the content of the prompt with this name, or else of the file."""
@@ -114,9 +127,10 @@ class Objects(Files):
             keys["cases"] = self._cases(keys["cases"])
         if isinstance(agent := keys.get("agent"), dict) and callable(agent.get("python")):
             self.agent = agent["python"]
-            # The lists and dictionaries that an agent reads are often its memory. `agent.version` stands for those.
-            name = f"<function {function_hash(agent['python'], with_data=False)}>"
-            keys["agent"] = {"worktree": False} | agent | {"python": name}
+            keys["agent"] = {"worktree": False} | agent | {"python": f"<function {function_hash(agent['python'])}>"}
+        metrics = keys["metrics"].values() if isinstance(keys.get("metrics"), dict) else ()
+        values = [metric.get("value") for metric in metrics if isinstance(metric, dict)]
+        self.functions = [value for value in [self.agent, *values] if callable(value)]
         return keys
 
     def _parts(self, parts: Any, folder: Path, stem_of: Callable[[str], str], text_suffix: str = "") -> Any:

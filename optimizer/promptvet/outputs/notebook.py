@@ -94,7 +94,8 @@ def _trial_row(trial: TrialResult) -> dict[str, Any]:
 
 def as_html(result: EvalResult | OptimizeResult) -> str:
     """Returns a result's outcome, reasons and scores and, after a verdict, the change."""
-    language = wording.choose_language(None, wording.experiment_of(result.run))
+    experiment = wording.experiment_of(result.run) or ""
+    language = wording.choose_language(None, experiment)
     outcome = wording.eval_outcome(result) if isinstance(result, EvalResult) else result.verdict
     colour = COLOURS.get(outcome, UNPROVEN)
     lines = list(result.reasons)
@@ -106,6 +107,7 @@ def as_html(result: EvalResult | OptimizeResult) -> str:
             lines.insert(1, Notice(kind, level=100 - 200 * gain.alpha, **gain.model_dump()))
         details = _scores(_summaries(result), language) + _change(result)
     lines += [Notice("terminal.warning", text=warning) for warning in result.warnings if warning not in lines]
+    lines = [wording.advice_for(experiment, line) for line in lines]
     headline = _text(Notice(f"outcome.{outcome}"), language).capitalize()
     footer = _text(Notice("python.run", run=result.run, calls=result.spent.calls), language)
     # The classes keep MathJax from reading dollar signs as formulas.
