@@ -20,6 +20,7 @@ from typing import Literal
 
 from promptvet.cases.files import check_writable
 from promptvet.cases.lock import lock_path, read_lock
+from promptvet.commands.history import fingerprint_now, run_of
 from promptvet.config.files import check_replaceable, encoding_option, read_bytes, write_files
 from promptvet.config.keys import KEY_VARIABLE, Cipher, holders_key
 from promptvet.config.loading import AnyExperiment, Experiment, file_of, read_source
@@ -82,7 +83,7 @@ def report(
     check_replaceable(path, MARK, Notice("file.kind_report"))
 
     with open_journal(create=False) as journal:
-        stored = find_run(journal, run)
+        stored = run_of(journal, run)
         finished_result(journal, stored)  # Raises if there is none.
         # A `confirm` run has no trials of its own, and uses those of the search that it retests.
         trials = journal.trials(stored.search or stored.id)
@@ -139,7 +140,7 @@ def export(
         return check_exports(Path(to or ""), read_exports(Path(to or "")))
 
     with open_journal(create=False) as journal:
-        stored = find_run(journal, run, with_verdict=True)
+        stored = run_of(journal, run, with_verdict=True)
         stored_result(journal, stored, OptimizeResult)  # Raises if there is none.
         if update_experiment and is_in_python(stored.experiment):
             raise InputError(Notice("python.nothing_to_update", name=stored.name))
@@ -169,6 +170,10 @@ def export(
         )
         if "code" in stored.fingerprint:
             _warn_of_other_code(journal.header(stored.search or stored.id), is_on_branch=bool(git_branch))
+        if is_in_python(stored.experiment) and (now := fingerprint_now(stored.experiment)):
+            for part in ("agent", "metrics"):
+                if now[part] != stored.fingerprint[part]:
+                    log_warning(Notice("python.changed_since_run", key=part, run=stored.id))
         journal.save_export(stored.experiment, Path(result.to))
         if REGISTRY not in journal.mirrored(stored.id):
             _register_prompt(journal, stored, log_warning)

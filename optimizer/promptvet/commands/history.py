@@ -16,7 +16,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from promptvet.config.loading import Experiment
+from promptvet.cases.lock import lock_path, read_lock
+from promptvet.config.loading import AnyExperiment, Experiment, read_source
 from promptvet.config.prompts import Candidate, diff
 from promptvet.config.settings import Confirm
 from promptvet.errors import InputError
@@ -27,12 +28,14 @@ from promptvet.outputs.wording import changed_settings
 from promptvet.records import CaseResult, Record, worst_by_id
 from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary
 from promptvet.runs.journal.hiding import is_hidden, why_it_failed
-from promptvet.runs.journal.records import Run, local_uri
-from promptvet.runs.journal.store import find_run, finished_result, open_journal
+from promptvet.runs.journal.records import VERDICT_RUNS, Run, local_uri
+from promptvet.runs.journal.store import Journal, find_run, finished_result, open_journal
 from promptvet.runs.journal.upkeep import delete_old_entries, vacuum
 from promptvet.runs.tracking import launcher
 from promptvet.verdict.gate import RegressionTest
 
+# The parts of a fingerprint that tell one experiment from another.
+OWN_PARTS = ("prompt", "cases", "agent", "metrics")
 # Two runs may be of different experiments, so they are compared at the default alpha.
 ALPHA = Confirm().alpha
 # `runs` reads this many runs beyond those that it lists, so that the oldest listed runs can be compared too.
@@ -134,7 +137,33 @@ class Cleaned(Record, frozen=True):
 def show(run: str | Experiment | None = None) -> OptimizeResult | EvalResult:
     """Returns the result of a run, by default the latest. Raises InputError if there is none, or it is unfinished."""
     with open_journal(create=False) as journal:
-        return finished_result(journal, find_run(journal, run))
+        return finished_result(journal, run_of(journal, run))
+
+
+def run_of(journal: Journal, run: str | Experiment | None, with_verdict: bool = False) -> Run:
+    """Does what `find_run` does. An `Experiment` stands for the latest of the runs that differ least from it."""
+    if not isinstance(run, Experiment):
+        return find_run(journal, run, with_verdict)
+    # Several experiments can have one name, as all do that are given none.
+    headers = list(journal.headers(VERDICT_RUNS if with_verdict else (), str(run.path.resolve())))
+    if not headers:
+        raise InputError(Notice("python.no_run", place=repr(run), home=journal.home))
+    now = fingerprint_now(run)
+    closest = max(headers, key=lambda header: sum(header.fingerprint[part] == now.get(part) for part in OWN_PARTS))
+    return find_run(journal, closest.id)
+
+
+def fingerprint_now(experiment: AnyExperiment) -> dict[str, str]:
+    """Returns an experiment's fingerprint, which is empty if it cannot be loaded. It writes nothing."""
+    # Imported late, so that the command line's `show` need not wait for it.
+    from promptvet.runs.preflight.loading import load_experiment
+
+    try:
+        source = read_source(experiment, {})
+        lock = read_lock(lock_path(source.path))
+        return load_experiment(source, lock, searching=False, calling=False, warn=lambda _: None).fingerprint()
+    except InputError:
+        return {}
 
 
 def list_runs(*, limit: int = 20) -> History:

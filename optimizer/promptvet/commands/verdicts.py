@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.lock import read_lock
+from promptvet.commands.history import run_of
 from promptvet.config import loading
 from promptvet.config.loading import AnyExperiment, File
-from promptvet.config.objects import Objects, Prompt
+from promptvet.config.objects import Objects, Prompt, check_is_path
 from promptvet.config.rows import Rows, are_rows
 from promptvet.errors import InputError
 from promptvet.notices import Notice, Warnings
@@ -29,7 +30,7 @@ from promptvet.runs.journal.store import Journal, find_run, has_journal, open_jo
 from promptvet.runs.pipeline import run_pipeline
 from promptvet.runs.preflight.challengers import read_challengers, read_saved_baseline, without_part
 from promptvet.runs.preflight.code import with_baseline_version, with_code
-from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment, with_cases_of
+from promptvet.runs.preflight.loading import count_shown_as_train, once_in_train, open_experiment, with_cases_of
 from promptvet.runs.preflight.revision import at_revision
 from promptvet.runs.preflight.seal_checks import check_can_give_verdict, goal_warnings
 from promptvet.runs.preflight.warnings import check_can_change
@@ -118,8 +119,12 @@ def vet(
     texts = Objects()
     files = [_prompt_option(prompt, number, texts) for number, prompt in enumerate(_listed(prompts), 1)]
     aliases = list(map(str, _listed(models)))
-    if against is not None and isinstance(experiment, loading.Experiment):
-        raise InputError(Notice("python.no_revision", place=repr(experiment)))
+    if isinstance(experiment, loading.Experiment):
+        if against is not None:
+            raise InputError(Notice("python.no_revision", place=repr(experiment)))
+        for file in files:
+            if Path(name := file.partition("=")[2] or file).absolute() not in texts.prompts:
+                check_is_path(name, "prompts")
     baselines = {"--against": against, "--without": without, "--baseline": baseline}
     given = [option for option, value in baselines.items() if value is not None]
     if len(given) > 1:
@@ -233,7 +238,7 @@ def confirm(
         counted_as_train = [case for case in loaded.cases.holdout if case.id in was_train]
         train = [*loaded.cases.train, *tuned_on, *earlier.findings.unscored, *counted_as_train]
         shown = shown_among(given, loaded.cases.identity, locks)
-        seen = [*train, *(case for case in given if case.id in shown)]
+        seen = [*train, *(case for case in given if case.id in shown), *once_in_train(loaded, given)]
         unseen = splitter.unseen_among(
             given, train=seen, train_keys={*earlier.findings.train_keys, *journal.train_keys()}
         )
@@ -313,7 +318,7 @@ def _options(values: dict[str, object]) -> list[str]:
 
 def _run_with_winner(journal: Journal, run: str | loading.Experiment | None) -> Run:
     """Returns the run whose winner is to be confirmed. Raises InputError if it has no winner that can be."""
-    earlier = find_run(journal, run, with_verdict=True)
+    earlier = run_of(journal, run, with_verdict=True)
     if earlier.tunes_rubric:
         raise InputError(f"Run {earlier.id} tuned a rubric. Label more rows, and run `calibrate --improve` again.")
     # An unfinished `confirm` stands for the run whose winner it was testing.

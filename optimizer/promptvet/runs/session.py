@@ -46,6 +46,7 @@ from promptvet.runs.notebook_bar import notebook_bar
 from promptvet.runs.tracking.launcher import Mirror, without_password
 from promptvet_metrics import Judges
 from promptvet_metrics.custom import borrowing_running_loop
+from promptvet_metrics.function_hash import in_use
 
 if TYPE_CHECKING:
     from promptvet.evaluation.agents.cluster import Cluster
@@ -86,6 +87,8 @@ class Workers:
 
         if is_in_python(experiment.source.path):
             stack.enter_context(borrowing_running_loop())
+        for function in experiment.source.objects.functions:
+            stack.enter_context(in_use(function))
         # A watcher of the user's own takes the place of the bar.
         self._bar = notebook_bar(settings.lang, stack) if type(watcher) is Watcher else None
         cluster = None

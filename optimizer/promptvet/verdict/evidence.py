@@ -238,6 +238,8 @@ class HoldoutTest:
                 continue
             already_judged = {(case.input_hash, case.group) for case in judged.values()}
             extra_cases = [case for case in look.cases if (case.input_hash, case.group) not in already_judged]
+            # A new column can change a case's group, though it is still the same case.
+            extra_cases = [case for case in extra_cases if case.id not in judged or judged[case.id].text != case.text]
             extra_cases = self._not_seen_in_train(extra_cases)
             if not extra_cases:
                 continue

@@ -148,8 +148,8 @@ class PastRuns(Protocol):
         """Returns the content and group hashes (`CaseIdentity.keys`) of all the `train_cases`."""
         ...
 
-    def evaluated_in_train(self) -> list[CaseResult]:
-        """Returns a result for each case that an `eval` has scored in train."""
+    def evaluated_in_train(self, only_in_python: bool = False) -> list[CaseResult]:
+        """Returns a result for each case that an `eval`, or one of an `Experiment`, has scored in train."""
         ...
 
     def experiments(self, kinds: Collection[str] = ()) -> list[str]:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from promptvet.config.files import make_state_folder, state_folder
 from promptvet.config.keys import Cipher
-from promptvet.config.loading import Experiment, command_for, read_source
+from promptvet.config.loading import command_for
 from promptvet.config.objects import is_in_python
 from promptvet.errors import EvaluationError, InputError
 from promptvet.models.prices import Receipt
@@ -307,10 +307,12 @@ class Journal:
             rows = self._rows("SELECT DISTINCT train_keys FROM runs WHERE train_keys NOT NULL")
             return {key for (stored,) in rows for key in reader.value(stored)}
 
-    def evaluated_in_train(self) -> list[CaseResult]:
-        """Returns a result for each case that an `eval` has scored in train."""
+    def evaluated_in_train(self, only_in_python: bool = False) -> list[CaseResult]:
+        """Returns a result for each case that an `eval`, or one of an `Experiment`, has scored in train."""
         results: dict[tuple[str, str], CaseResult] = {}
         for header in self.headers(["eval"]):
+            if only_in_python and not is_in_python(header.experiment):
+                continue
             with self._reading() as reader:
                 run = reader.run(header.id, None) if header.split != "holdout" else None
             if not run:
@@ -462,16 +464,12 @@ def _move_between(old: Path, new: Path) -> FolderMove:
     return FolderMove(old.parent, new.parent)
 
 
-def find_run(journal: Journal, run: str | Experiment | None, with_verdict: bool = False) -> Run:
-    """Returns the named run, or an `Experiment`'s latest, or the latest. With `with_verdict`, that is never an `eval`.
+def find_run(journal: Journal, run: str | None, with_verdict: bool = False) -> Run:
+    """Returns the named run, or else the latest. With `with_verdict`, the latest is never an `eval`.
 
     A run that tuned a rubric never stands in for one of the user's prompt.
     """
-    kinds = VERDICT_RUNS if with_verdict else ()
-    if isinstance(run, Experiment):
-        ids = journal.run_ids(kinds, str(read_source(run, {}).path.resolve()))
-    else:
-        ids = [run] if run else journal.run_ids(kinds)
+    ids = [run] if run else journal.run_ids(VERDICT_RUNS if with_verdict else ())
     if not ids:
         raise InputError(Notice("journal.no_such_run_yet", home=journal.home))
     latest = next((run_id for run_id in ids if not journal.header(run_id).tunes_rubric), ids[0])

@@ -14,6 +14,7 @@ If the experiment is sealed, the sealed cases are the held-out set, whatever the
 Commands that create cases must work before any exist, so they load a `PartialExperiment`.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
@@ -268,17 +269,27 @@ def count_shown_as_train(experiment: Experiment, is_search: bool) -> Experiment:
     if is_search and not experiment.settings.search.guidance and not experiment.variants:
         prompt = digest(experiment.baseline.prompts)
         seen_ids = {case_id for case_id, record in shown.items() if record.prompt != prompt}
-    # An earlier run may have had a case in train, and its report shown it, under another split or experiment.
-    with past_runs() as past:
-        trained = past.train_keys()
-        # In Python, running a cell again can deal the cases out anew, after an `eval` has shown those in train.
-        evaluated = past.evaluated_in_train() if is_in_python(experiment.source.path) else []
-    groups = {result.group for result in evaluated}
-    seen_ids |= {case.id for case in cases.confirmable if case.id not in shown and cases.identity.group(case) in groups}
-    seen_ids |= {
-        case.id for case in cases.confirmable if case.id not in shown and cases.identity.content(case) in trained
-    }
+    seen_ids |= {case.id for case in once_in_train(experiment, cases.confirmable) if case.id not in shown}
     return experiment.with_shown([case for case in cases.holdout if case.id in seen_ids])
+
+
+def once_in_train(experiment: Experiment, cases: Sequence[Case]) -> list[Case]:
+    """Returns the cases that an earlier run had in train, and so may have shown, under another split or experiment."""
+    identity = experiment.cases.identity
+    with past_runs() as past:
+        keys = past.train_keys()
+        # In Python, running a cell again can deal the cases out anew, after an `eval` has shown those in train.
+        evaluated = past.evaluated_in_train(only_in_python=not is_in_python(experiment.source.path))
+    groups = {result.group for result in evaluated}
+    keys = keys | groups | {input_hash(result.case) for result in evaluated}
+    # A new column changes a case's content. Its input still tells it, unless other cases have that too.
+    inputs = Counter(map(input_hash, cases))
+    known_inputs = {hashed for hashed, count in inputs.items() if count == 1} & keys
+    return [
+        case
+        for case in cases
+        if identity.content(case) in keys or identity.group(case) in groups or input_hash(case) in known_inputs
+    ]
 
 
 def with_cases_of(
