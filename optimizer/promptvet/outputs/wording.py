@@ -14,16 +14,19 @@ from collections.abc import Collection
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from promptvet.config.files import parse_yaml, read_bytes, read_text
 from promptvet.config.loading import keys_file
+from promptvet.config.objects import is_in_python
 from promptvet.config.prompts import same_params
 from promptvet.errors import InputError, PromptvetError
-from promptvet.notices import LANGUAGES, Language, Notice, kind_of
+from promptvet.notices import LANGUAGES, Language, Notice, kind_of, words
 from promptvet.results import EvalResult, OptimizeResult, Side, Verdict, VetResult
 from promptvet.runs.journal.records import relocated_under
 from promptvet.runs.journal.store import open_journal
+
+TextT = TypeVar("TextT", bound=str)
 
 LANGUAGE_VARIABLE = "PROMPTVET_LANG"
 # The next step after a main reason that more cases would not settle.
@@ -75,13 +78,22 @@ def _lang_key_of(experiment: Path) -> str | None:
 
 def next_step(result: EvalResult | OptimizeResult, file: str = "FILE") -> Notice:
     """Returns advice on what to do after a result. `file` is the experiment's path, for use in a suggested command."""
+    experiment = experiment_of(result.run) or ""
     if isinstance(result, EvalResult):
-        return Notice(f"next.{_step_after_eval(result)}", file=file)
+        return advice_for(experiment, Notice(f"next.{_step_after_eval(result)}", file=file))
     # An export leaves the experiment's own model and parameters as they are, unless it is told otherwise.
-    update = " --update-experiment" if result.winner and changed_settings(result.baseline, result.winner) else ""
+    needs_update = result.winner and changed_settings(result.baseline, result.winner)
+    update = " --update-experiment" if needs_update and not is_in_python(experiment) else ""
     if reason := lesser_harm(result):
         return Notice("next.lesser_harm", command=f"{reason.arguments['command']}{update}")
-    return Notice(f"next.{_step_after_verdict(result)}", run=result.run, update=update)
+    return advice_for(experiment, Notice(f"next.{_step_after_verdict(result)}", run=result.run, update=update))
+
+
+def advice_for(experiment: str, text: TextT) -> TextT | Notice:
+    """Returns a notice as it is or, for an experiment made in Python, with calls in place of its shell commands."""
+    if is_in_python(experiment) and isinstance(text, Notice) and text.kind.replace(".", "_") in words("python"):
+        return Notice(f"python.{text.kind.replace('.', '_')}", **text.arguments)
+    return text
 
 
 def step_after_tuning(verdict: Verdict, run: str) -> Notice:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from random import Random
 
 from promptvet.config.loading import command_for
+from promptvet.config.objects import is_in_python
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.comparison import Pair, Paired, compare
 from promptvet.notices import Notice, kind_of
@@ -113,8 +114,8 @@ def cheaper_instead(plan: Plan, session: Session, sides: Sides, gain: float) -> 
     is_cheaper = kind_of(model_cost(*sides) or "") == "vet.costs_less"
     if session.run.kind != "vet" or not (plan.claim.needs_gain and is_close and is_cheaper):
         return None
-    words = ["promptvet", "vet", str(plan.experiment.source.path), *session.run.options, "--no-worse"]
-    return Notice("advice.no_worse", command=shlex.join(word for word in words if word != "--train-only"))
+    options = [word for word in session.run.options if word != "--train-only"]
+    return Notice("advice.no_worse", command=command_for("vet", plan.experiment.source.path, options, "no-worse"))
 
 
 def _on_repeats(plan: Plan, session: Session, power: Power) -> Notice:
@@ -128,6 +129,8 @@ def _on_repeats(plan: Plan, session: Session, power: Power) -> Notice:
         options = run.options[: run.options.index("--repeat")] if "--repeat" in run.options else run.options
         options = [word for word in options if word != "--train-only"]
         command = command_for("vet", plan.experiment.source.path, options, "repeat", repeat)
+    elif is_in_python(run.experiment):
+        command = f'promptvet.confirm("{run.id}", cases=FILE, repeat={repeat})'
     else:
         command = shlex.join(["promptvet", "confirm", run.id, "--cases", "FILE", "--repeat", str(repeat)])
     cost = _cost(plan, session, power.cases * repeat)

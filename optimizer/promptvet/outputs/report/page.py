@@ -137,7 +137,7 @@ def _context(
         "history_columns": [report_words[name] for name in ("version", *history_splits)],
         "outcomes": words("outcome", language),
         "unsafe_trials": unsafe_trials,
-        "reasons": [reason for reason in reasons if reason not in warnings],
+        "reasons": [wording.advice_for(run.experiment, reason) for reason in reasons if reason not in warnings],
         "warnings": warnings,
         "other_warnings": [warning for warning in run.warnings if weight_of(warning) == "aside"],
         "next_step": next_step,
