@@ -102,8 +102,9 @@ def test_a_function_with_the_wrong_arguments_is_refused_before_any_call():
 
 
 def test_a_string_is_a_path_and_a_prompt_is_never_read_from_a_file(folder):
-    assert "no such file" in refusal(vet, prompt="Route the ticket.")[0]
-    assert "no such file" in refusal(vet, "Route the ticket. MAGIC")[0]
+    for text in ("Route the ticket.", "Route the ticket.\n" * 50, "请给工单分类" * 50):
+        problems = [*refusal(vet, prompt=text), *refusal(vet, text), *refusal(vet, {"main": text})]
+        assert kinds(problems) == ["python.text_as_path"] * 3
     assert "is empty" in refusal(vet, Prompt(" "))[0]
     for name in ("router.main.md", "Prompt 1"):
         (folder / name).write_text("Something else")
@@ -144,6 +145,44 @@ def test_an_experiment_stands_for_its_own_latest_run(folder):
     assert promptvet.confirm(experiment, cases=tickets(range(200, 210))).winner.holdout.cases == 40
     promptvet.export(experiment, to="prompts")
     assert (folder / "prompts" / "router.main.md").read_text() == BETTER.text
+
+
+def test_experiments_with_one_name_each_find_their_own_run():
+    def experiments():
+        return router(), router(cases=tickets(range(300, 380)), agent=lambda request: answer(request))
+
+    runs = [promptvet.vet(experiment, prompts=BETTER).run for experiment in experiments()]
+    first, second = experiments()
+    assert [promptvet.show(first).run, promptvet.show(second).run] == runs
+    assert promptvet.export(first).run == runs[0]
+    assert promptvet.confirm(first, cases=tickets(range(500, 510))).winner.holdout.cases == 40
+    assert kinds(refusal(promptvet.show, router(name="other"))) == ["python.no_run"]
+
+
+def test_an_export_warns_if_a_function_has_changed_since_the_verdict(caplog):
+    result = vet()
+    promptvet.export(result.run)
+    assert "has changed" not in caplog.text
+    promptvet.export(router(agent=lambda request: "billing"))
+    assert f"`agent` has changed since run {result.run}" in caplog.text
+
+
+def test_attachments_are_paths_from_the_working_folder(folder):
+    from PIL import Image
+
+    def scans(numbers):
+        for number in numbers:
+            Image.new("L", (4, 4), number).save(f"{number}.png")
+        return pd.DataFrame({"scan": [Path(f"{number}.png") for number in numbers], "expected": list(numbers)})
+
+    def agent(request):
+        with Image.open(request["vars"]["scan"]) as image:
+            return str(image.getpixel((0, 0))) if "MAGIC" in request["prompts"]["main"] else "unsure"
+
+    cases = {"path": scans(range(70)), "attachments": ["scan"]}
+    result = vet(cases=cases, agent=agent, metrics={"right": {"type": "equals"}})
+    assert result.to_pandas().query("split == 'holdout'").input.isna().all()
+    assert promptvet.confirm(result.run, cases=scans(range(70, 80))).gain.better == 40
 
 
 def test_another_process_can_report_and_export_but_must_make_the_experiment_to_confirm(project, folder):

@@ -5,6 +5,7 @@ import functools
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
 import pytest
@@ -89,6 +90,43 @@ def test_a_connection_of_the_callers_loop_works_before_during_and_after_each_run
     asyncio.run(cell(), debug=True)
 
 
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
+def test_another_task_that_exits_does_not_stop_the_callers_loop(error):
+    async def exits():
+        raise error
+
+    async def cell():
+        task = asyncio.create_task(exits())
+        experiment = router(prompt=BETTER, cases=FEW, agent=Client().ask, run={"timeout_s": 5})
+        return promptvet.evaluate(experiment).score, type(task.exception())
+
+    assert asyncio.run(cell()) == (1, error)
+
+
+def test_a_loop_on_another_thread_is_borrowed_too():
+    loops = set()
+
+    async def agent(request):
+        loops.add(asyncio.get_running_loop())
+        return "billing"
+
+    async def cell():
+        promptvet.evaluate(router(cases=FEW, agent=agent))
+        return asyncio.get_running_loop()
+
+    with ThreadPoolExecutor() as pool:
+        assert {pool.submit(asyncio.run, cell()).result(PATIENCE_SECONDS)} == loops
+
+
+def test_a_table_that_is_not_of_pandas_is_not_written_out_to_be_hashed():
+    class Dataset:
+        def to_csv(self, path):
+            raise AssertionError
+
+    documents = Dataset()
+    assert promptvet.evaluate(router(cases=FEW, agent=lambda request: str(documents))).summary.errors == 0
+
+
 def test_a_function_sees_the_callers_context_and_cannot_change_the_prompt():
     team = ContextVar("team")
     team.set("billing")
@@ -148,7 +186,7 @@ def test_an_interrupted_run_resumes_with_what_it_paid_for():
 
 
 CELL = """
-import functools, textwrap, re, threading, types
+import dataclasses, functools, io, textwrap, re, threading, types
 import numpy as np, pandas as pd
 LIMIT, WORDS, TABLE, PATTERN = 5, {"a", "b", "c"}, pd.DataFrame({"x": [1]}), re.compile("x+")
 OPTIONS, WEIGHTS, SPACE = {"strict": [True]}, np.array([0.5]), types.SimpleNamespace(size=11)
@@ -159,6 +197,15 @@ log, cache, count, lock, unused = [], {}, 0, threading.Lock(), 1
 def helper(text, base=2):
     return helper(text[1:]) + base if text else 0
 
+@dataclasses.dataclass
+class Config:
+    temperature: float
+
+CONFIG = Config(0.25)
+
+def remember(text):
+    log.append(text)
+
 class Judge:
     def __init__(self, bar):
         self.bar, self.calls, self.seen = bar, 0, []
@@ -167,14 +214,15 @@ class Judge:
         self.seen.append(text)
         return self.passes(text)
     def passes(self, text):
-        return len(text) > self.bar
+        return isinstance(self, Judge) and len(text) > self.bar
 
 def make(factor, judge):
     def metric(text, extra):
         global count
         with lock:
             count += 1
-        log.append(text)
+        remember(text)
+        print(len(log), dataclasses.asdict(CONFIG), file=io.StringIO())
         cache[text] = [word for word in WORDS if word in text and word in {"p", "q", "r"}]
         return factor * helper(text) < LIMIT, judge(text), TABLE, PATTERN, OPTIONS, WEIGHTS, SPACE.size, WRAPPER
     return metric
@@ -202,6 +250,7 @@ def hash_of(cell, calls=0):
         ("x+", "x*"),
         ("[True]", "[False]"),
         ("0.5", "0.6"),
+        ("0.25", "0.75"),
         ("size=11", "size=12"),
         ("width=70", "width=71"),
         ("base=2", "base=1"),

@@ -1,12 +1,15 @@
 """How a result shows itself."""
 
+import re
+
 import pydantic
 import pytest
 
 import promptvet
 from in_python import BETTER, answer, question_of, router, vet
 from promptvet import Prompt
-from support import tickets
+from promptvet.notices import words
+from support import arguments_of, right_when, tickets
 
 SECRETS = [row | {"input": f"{row['input']} SECRET"} for row in tickets(range(100, 140))]
 CASES = {"train": tickets(range(40)), "holdout": SECRETS}
@@ -81,3 +84,33 @@ def test_every_result_has_a_short_repr():
     public = [getattr(promptvet, name) for name in promptvet.__all__]
     models = [value for value in public if isinstance(value, type) and issubclass(value, pydantic.BaseModel)]
     assert {model.__repr__ for model in models} == {type(verdict).__repr__}
+
+
+@pytest.mark.parametrize("lang", ["en", "zh"])
+def test_advice_names_calls_and_no_experiment_file(lang):
+    def agent(request):
+        return answer(request) if int(question_of(request).split()[2]) % 20 == 0 else "unsure"
+
+    def pages(result):
+        return promptvet.report(result.run, out="report.md").read_text("utf-8") + result._repr_html_()
+
+    experiment = router(cases=CASES, agent=agent, lang=lang)
+    text = pages(promptvet.evaluate(experiment)) + pages(promptvet.vet(experiment, prompts=BETTER))
+    assert "promptvet.optimize(experiment)" in text and "promptvet.confirm(experiment" in text
+    assert not re.search(r"promptvet\.python|promptvet (confirm|optimize)", text)
+
+
+def test_the_advice_to_test_a_cheaper_model_is_a_call(project, server):
+    server.script = right_when(lambda request: True)
+    prices = {"main": 10, "cheap": 1}
+    models = {name: project.model(name, price={"input": usd, "output": usd}) for name, usd in prices.items()}
+    experiment = router(agent=None, model="main", models=models)
+    reasons = promptvet.vet(experiment, models="cheap").reasons
+    assert arguments_of(reasons, "advice.no_worse") == {"command": "promptvet.vet(..., no_worse=True)"}
+
+
+def test_each_message_for_python_replaces_one_that_has_all_its_fields():
+    for key, text in words("python").items():
+        section, _, name = key.partition("_")
+        if section in ("next", "verdict", "advice"):
+            assert set(re.findall(r"{(\w+)", text)) <= set(re.findall(r"{(\w+)", words(section)[name]))

@@ -1,5 +1,6 @@
 """The split, the looks, the shown cases and the standing vetoes belong to the cases, and not to a cell or a name."""
 
+import json
 import random
 import shutil
 
@@ -56,16 +57,67 @@ def test_ids_that_are_positions_move_no_case():
     assert second.gain.alpha == 0.025
 
 
+@pytest.mark.parametrize("change", ["nothing", "a new column", "groups", "to a file"])
 @pytest.mark.parametrize(
     "first_use", [promptvet.evaluate, lambda experiment: promptvet.vet(experiment, prompts=BETTER)]
 )
-def test_dealing_the_cases_out_again_holds_out_none_that_was_in_train(first_use):
+def test_dealing_the_cases_out_again_holds_out_none_that_was_in_train(first_use, change, project, folder):
     rows = tickets(range(120))
     first_use(router(cases={"train": rows[:40], "holdout": rows[40:]}))
     trained = {row["id"] for row in rows[:40]}
     random.Random(0).shuffle(rows)
-    held_out = inputs(vet(cases={"train": rows[:40], "holdout": rows[40:]}), "holdout")
+    if change != "nothing":
+        rows = [row | {"customer": number} for number, row in enumerate(rows)]
+    cases = {"train": rows[:40], "holdout": rows[40:]}
+    experiment = router(cases=cases | ({"group_by": "customer"} if change == "groups" else {}))
+    if change == "to a file":
+        files = {side: str(project.write(f"{side}.jsonl", some)) for side, some in cases.items()}
+        experiment = folder / "router.yaml"
+        experiment.write_text(json.dumps(project.settings | {"cases": files, "prompt": "../prompt.md"}))
+    held_out = inputs(promptvet.vet(experiment, prompts=BETTER), "holdout")
     assert held_out == {row["id"] for row in rows[40:]} - trained
+
+
+def test_cases_that_an_eval_has_shown_confirm_nothing():
+    sample = tickets(range(200, 220))
+    promptvet.evaluate(router(cases={"path": sample, "holdout": 0}))
+    result = vet()
+    confirmed = promptvet.confirm(result.run, cases=sample + tickets(range(300, 305)))
+    assert confirmed.winner.holdout.cases == result.winner.holdout.cases + 5
+
+
+def test_an_experiment_keeps_its_lock_when_the_working_folder_changes(tmp_path_factory, monkeypatch):
+    experiment = router()
+    promptvet.vet(experiment, prompts=BETTER)
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    assert promptvet.vet(experiment, prompts=Prompt("Another. MAGIC")).gain.alpha == 0.025
+
+
+@pytest.mark.parametrize("version", [None, 1])
+def test_an_agent_whose_options_were_edited_gains_nothing_from_its_earlier_replies(version):
+    options = {"model": "strong"}
+
+    def agent(request):
+        return answer(request) if options["model"] == "strong" else request["prompts"]["main"]
+
+    def cell(held_out):
+        cases = {"train": tickets(range(40)), "holdout": tickets(range(100, 100 + held_out))}
+        return vet(agent={"python": agent, "version": version}, cases=cases)
+
+    assert cell(40).verdict == "confirmed"
+    options["model"] = "weak"
+    assert cell(10).gain.better == 0
+
+
+def test_what_an_agent_remembers_is_no_edit():
+    def note(log, request):
+        log.append(question_of(request))
+
+    asked = []
+    experiment = router(agent=lambda request: note(asked, request) or answer(request))
+    promptvet.vet(experiment, prompts=BETTER)
+    for start, cases in ((200, 40), (300, 50)):
+        assert promptvet.confirm(experiment, cases=tickets(range(start, start + 10))).winner.holdout.cases == cases
 
 
 @pytest.mark.parametrize("show", ["eval", "reveal"])
