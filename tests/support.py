@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from promptvet.cli.app import run_command
+from promptvet.cli.entry import run_command
 from promptvet.notices import kind_of
 from promptvet.runs.journal.tables import blob_text
 

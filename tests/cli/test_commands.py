@@ -7,7 +7,7 @@ from support import right_when
 
 
 def imported_by(*arguments):
-    code = f"from promptvet.cli.app import run_command; run_command({list(arguments)})"
+    code = f"from promptvet.cli.entry import run_command; run_command({list(arguments)})"
     code += "; import sys; print(*sys.modules)"
     return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 

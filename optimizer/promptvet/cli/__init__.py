@@ -4,6 +4,6 @@
 """
 
 from promptvet.cli import commands  # noqa: F401 (importing it adds its commands to the program)
-from promptvet.cli.app import main
+from promptvet.cli.entry import main
 
 __all__ = ["main"]

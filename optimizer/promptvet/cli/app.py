@@ -1,10 +1,10 @@
-"""The `promptvet` program: the commands that set up and run an experiment, their helpers, and the entry point, `main`.
+"""The `promptvet` program: the commands that set up and run an experiment, and the helpers of all commands.
 
 The commands on stored runs and on cases are in `commands.py`. Every command follows the same steps, using the helpers
 below the commands:
 
     import promptvet.commands.validate as command  # Imported late, so that `--help` starts quickly.
-    terminal = open_terminal(context, lang, file)  # Chooses English or Chinese.
+    terminal = open_terminal(lang, file)           # Chooses English or Chinese.
     with terminal.watching():                      # Shows progress and warnings on standard error.
         result = command.validate(file)
     print_result(result, terminal, as_json)
@@ -14,28 +14,23 @@ a negative result such as a gain that is not confirmed, 2 for bad input, 3 if th
 after Ctrl-C.
 """
 
-import gc
 import io
 import json
-import os
 import shlex
-import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from promptvet.config.keys import key_withheld
-from promptvet.errors import EvaluationError, InputError, PromptvetError
+from promptvet.errors import EvaluationError, InputError
 
 if TYPE_CHECKING:
     from promptvet.cli.terminal import Terminal
-    from promptvet.notices import Language
     from promptvet.records import Record
 
 # The exit codes, beside those of the errors in `errors.py`.
@@ -43,32 +38,15 @@ SUCCESS = 0
 FAILURE = 1
 INTERRUPTED = 130
 
-# The garbage collector's threshold. Python's default of a few hundred is slow here, because a run keeps every result
-# in memory, and each collection stops all threads to walk those results.
-ALLOCATIONS_PER_COLLECTION = 50_000
-
-
-class LanguageOption(StrEnum):
-    """The values of `--lang`."""
-
-    en = "en"
-    zh = "zh"
-
-
-class SplitOption(StrEnum):
-    """The values of `eval --split`."""
-
-    train = "train"
-    holdout = "holdout"
-    all = "all"
-
+# The same as `notices.Language`, which is slow to import.
+Language = Literal["en", "zh"]
 
 # The arguments and options that several commands share.
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The experiment's YAML file.")]
 RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id. Default: the latest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Lang = Annotated[
-    LanguageOption | None,
+    Language | None,
     typer.Option(help="The result's language. Default: PROMPTVET_LANG, or the experiment's `lang`, or en."),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with this experiment's latest run.")]
@@ -100,7 +78,6 @@ app = typer.Typer(
 
 @app.command()
 def init(
-    context: typer.Context,
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
     example: Annotated[str | None, typer.Option(metavar="NAME", help="Default: support-router.")] = None,
     prompt: Annotated[Path | None, typer.Option(metavar="P", help="Draft it from your prompt, code or skill.")] = None,
@@ -115,7 +92,7 @@ def init(
     import promptvet.commands.init as command
     from promptvet.cli.views import initialised
 
-    terminal = open_terminal(context, lang)
+    terminal = open_terminal(lang)
     path = command.init(
         folder, example=example, prompt=prompt, cases=cases, model=model, base_url=base_url, encoding=encoding
     )
@@ -125,7 +102,6 @@ def init(
 
 @app.command()
 def skill(
-    context: typer.Context,
     to: Annotated[Path, typer.Option(metavar="DIR", help="Your coding agent's folder of skills.")],
     lang: Lang = None,
     as_json: Json = False,
@@ -133,14 +109,13 @@ def skill(
     """Write an Agent Skill that teaches a coding agent to work with promptvet."""
     import promptvet.commands.init as command
 
-    terminal = open_terminal(context, lang)
+    terminal = open_terminal(lang)
     path = str(command.skill(to))
     print_text(terminal.message("terminal.wrote_skill", file=path), {"skill": path}, as_json)
 
 
 @app.command()
 def validate(
-    context: typer.Context,
     file: File,
     ping: Annotated[bool, typer.Option("--ping", help="Make one small real call to each model in each role.")] = False,
     lang: Lang = None,
@@ -152,7 +127,7 @@ def validate(
     """
     import promptvet.commands.validate as command
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     with terminal.watching():
         result = command.validate(file, ping=ping)
     print_result(result, terminal, as_json)
@@ -161,9 +136,8 @@ def validate(
 
 @app.command("eval")
 def evaluate(
-    context: typer.Context,
     file: File,
-    split: Annotated[SplitOption, typer.Option(help="Which cases to score.")] = SplitOption.train,
+    split: Annotated[Literal["train", "holdout", "all"], typer.Option(help="Which cases to score.")] = "train",
     repeat: Annotated[int | None, typer.Option(min=1, metavar="N", help="Attempts at each case.")] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Ignore replies from earlier runs.")] = False,
     sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Score a stable sample of N cases.")] = None,
@@ -177,11 +151,11 @@ def evaluate(
     """Score the prompt as it is."""
     import promptvet.commands.eval as command
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     with terminal.watching() as watcher:
         result = command.evaluate(
             file,
-            split=split.value,
+            split=split,
             repeat=repeat,
             cache=not no_cache,
             sample=sample,
@@ -201,7 +175,6 @@ def evaluate(
 
 @app.command()
 def optimize(
-    context: typer.Context,
     file: File,
     resume: Resume = False,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Use this in place of search.seed.")] = None,
@@ -214,7 +187,7 @@ def optimize(
     """Search on the train cases, then confirm the best candidate on the held-out ones."""
     import promptvet.commands.verdicts as command
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     with terminal.watching() as watcher:
         result = command.optimize(
             file,
@@ -231,7 +204,6 @@ def optimize(
 
 @app.command()
 def confirm(
-    context: typer.Context,
     cases: Annotated[Path, typer.Option(metavar="F", help="Cases that the search never saw.")],
     run: RunId = None,
     repeat: HeldOutRepeat = None,
@@ -241,7 +213,7 @@ def confirm(
     """Test a run's winner on fresh cases, with no search."""
     import promptvet.commands.verdicts as command
 
-    terminal = open_terminal_for_run(context, lang, run)
+    terminal = open_terminal_for_run(lang, run)
     with terminal.watching() as watcher:
         result = command.confirm(run, cases=cases, repeat=repeat, watcher=watcher)
     print_result(result, terminal, as_json)
@@ -250,7 +222,6 @@ def confirm(
 
 @app.command()
 def calibrate(
-    context: typer.Context,
     file: File,
     labels: Annotated[Path | None, typer.Option(metavar="F", help="Rows with a person's label.")] = None,
     probe: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to judge again for each bias.")] = 50,
@@ -264,7 +235,7 @@ def calibrate(
     """Measure the judges against people's labels, or write a sheet for them to label."""
     import promptvet.commands.calibrate as command
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     if sample and out and not labels and not improve:
         with terminal.watching() as watcher:
             sheet = command.sample_for_labels(file, size=sample, out=out, watcher=watcher)
@@ -294,7 +265,6 @@ def schema(as_json: Json = False) -> None:
 
 @app.command()
 def vet(
-    context: typer.Context,
     file: File,
     prompt: Annotated[list[str] | None, typer.Option(metavar="[PART=]P", help="A prompt file to try.")] = None,
     model: Annotated[list[str] | None, typer.Option(metavar="M", help="A model to try.")] = None,
@@ -321,7 +291,7 @@ def vet(
     """Give a verdict on your own edit or choice of model, with no search."""
     import promptvet.commands.verdicts as command
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     with terminal.watching() as watcher:
         result = command.vet(
             file,
@@ -345,24 +315,20 @@ def vet(
 # --- Helpers for the commands ---
 
 
-def open_terminal(context: typer.Context, lang: LanguageOption | None, file: Path | None = None) -> "Terminal":
+def open_terminal(lang: Language | None, file: Path | None = None) -> "Terminal":
     """Returns a command's terminal. Its language comes from `--lang`, the environment, or the experiment `file`."""
     from promptvet.cli.terminal import Terminal
-    from promptvet.outputs.wording import choose_language
 
-    language = choose_language(lang, file)
-    context.ensure_object(CommandState).start(language)
+    language = command_state.get().start(lang, file)
     return Terminal(language, shlex.quote(str(file))) if file else Terminal(language)
 
 
-def open_terminal_for_run(context: typer.Context, lang: LanguageOption | None, run: str | None = None) -> "Terminal":
+def open_terminal_for_run(lang: Language | None, run: str | None = None) -> "Terminal":
     """Like `open_terminal`, but takes the experiment file from a stored run or, if there is none such, the latest."""
     from promptvet.cli.terminal import Terminal
-    from promptvet.outputs.wording import choose_language, experiment_of
+    from promptvet.outputs.wording import experiment_of
 
-    language = choose_language(lang, None if lang else experiment_of(run) or experiment_of(None))
-    context.ensure_object(CommandState).start(language)
-    return Terminal(language)
+    return Terminal(command_state.get().start(lang, None if lang else experiment_of(run) or experiment_of(None)))
 
 
 def print_result(result: "Record", terminal: "Terminal", as_json: bool) -> None:
@@ -373,14 +339,13 @@ def print_result(result: "Record", terminal: "Terminal", as_json: bool) -> None:
             return
         from promptvet.cli.views import VIEWS
 
-        view = VIEWS[type(result)]
-        terminal.print(view(result, terminal))
+        terminal.print(VIEWS[type(result)](result, terminal))
 
 
 def print_text(text: str, fields: dict[str, Any], as_json: bool) -> None:
     """Prints a short answer on standard output at once: its `text`, or its `fields` as JSON."""
     with _printing():
-        print(_json_object(fields) if as_json else text)
+        print(json_object(fields) if as_json else text)
 
 
 @contextmanager
@@ -398,16 +363,13 @@ def _printing() -> Iterator[None]:
         raise InputError(Notice("file.cannot_print", cause=error.strerror or error)) from None
 
 
-def _json_object(fields: dict[str, Any]) -> str:
+def json_object(fields: dict[str, Any]) -> str:
     return json.dumps({"format": 1, **fields}, ensure_ascii=False)
-
-
-# --- The entry point ---
 
 
 @dataclass
 class CommandState:
-    """The state that a command shares with the entry point, through Typer's context object.
+    """The state that a command shares with the entry point.
 
     Attributes:
         defers_waits: Whether to print the result first, and only then wait for the run to be copied to MLflow.
@@ -416,122 +378,18 @@ class CommandState:
     """
 
     defers_waits: bool = False
-    language: "Language" = "en"
+    language: Language = "en"
     waits: Sequence[Callable[[], None]] = ()
 
-    def start(self, language: "Language") -> None:
-        """Records the command's language, and starts deferring waits for MLflow if that was asked for."""
+    def start(self, lang: Language | None, experiment: str | Path | None) -> Language:
+        """Chooses the command's language, and starts deferring waits for MLflow if that was asked for."""
+        from promptvet.outputs.wording import choose_language
         from promptvet.runs.tracking.launcher import defer_waits
 
-        self.language = language
+        self.language = choose_language(lang, experiment)
         if self.defers_waits:
             self.waits = defer_waits(for_a_script="--json" in sys.argv)
+        return self.language
 
 
-@key_withheld()
-def main() -> NoReturn:
-    """Runs the command in `sys.argv`, waits for MLflow once the result is printed, and exits."""
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
-    # SIGTERM and the closing of the terminal are handled like Ctrl-C, so that the run is saved and can be resumed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # Under `nohup`, SIGHUP is ignored, and must stay so.
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
-    # If standard output is closed, printing must fail, and not seem to succeed.
-    sys.stdout = sys.stdout or Path(os.devnull).open()  # noqa: SIM115
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
-
-    state = CommandState(defers_waits=True)
-    exit_code = run_command(sys.argv[1:], state)
-    if exit_code == INTERRUPTED:
-        # A normal exit would abort inside a local model's thread, which cannot be stopped.
-        sys.stdout.flush()
-        os._exit(exit_code)
-    if state.waits:
-        _wait_for_mlflow(state.waits, state.language)
-    sys.exit(exit_code)
-
-
-@key_withheld()
-def run_command(arguments: list[str], state: CommandState | None = None) -> int:
-    """Runs one command and returns its exit code. An expected error is printed, and a bug keeps its traceback."""
-    state = state or CommandState()
-    program = typer.main.get_command(app)
-    lang, words = _without_lang(arguments)
-    # Help may be asked of the program or of `cases`, which take no `--lang`.
-    asks_for_help = "--help" in words or words in ([], ["cases"])
-    if asks_for_help and (lang or os.environ.get("PROMPTVET_LANG")) == "zh":
-        from promptvet.cli.help import give_chinese_help
-
-        give_chinese_help(program)
-    try:
-        returned = program(words if asks_for_help else arguments, "promptvet", standalone_mode=False, obj=state)
-        exit_code = int(returned or SUCCESS)
-    except PromptvetError as error:
-        message = str(error)
-        exit_code = error.exit_code
-    except typer.TyperException as error:
-        message = str(error) if asks_for_help and "--help" not in words else _usage_error(error, lang, words, state)
-        exit_code = InputError.exit_code
-    else:
-        if exit_code != INTERRUPTED:
-            return exit_code
-        message = _interruption_message(can_resume="optimize" in arguments or "vet" in arguments)
-    _print_error(message, exit_code, state.language, as_json="--json" in arguments)
-    return exit_code
-
-
-def _without_lang(arguments: list[str]) -> tuple[str | None, list[str]]:
-    """Returns the language that `--lang` names, if any, and the other arguments, for use where Typer reads none."""
-    for index, word in enumerate(arguments):
-        for lang in LanguageOption:
-            if word == f"--lang={lang}":
-                return lang, arguments[:index] + arguments[index + 1 :]
-            if arguments[index : index + 2] == ["--lang", lang]:
-                return lang, arguments[:index] + arguments[index + 2 :]
-    return None, arguments
-
-
-def _usage_error(error: typer.TyperException, lang: str | None, words: list[str], state: CommandState) -> str:
-    """Returns the message for arguments that Typer refused. No command has started, so this chooses the language."""
-    from promptvet.cli.help import usage_in_chinese
-    from promptvet.notices import Notice
-    from promptvet.outputs.wording import choose_language, experiment_of
-
-    with suppress(InputError):
-        file = next((word for word in words if word.endswith((".yaml", ".yml"))), None)
-        state.language = choose_language(lang, file or experiment_of(None))
-    english = error.format_message()
-    shown = usage_in_chinese(english) if state.language == "zh" else english
-    return Notice.restore("option.see_help", {"problem": shown}, Notice("option.see_help", problem=english))
-
-
-def _interruption_message(can_resume: bool) -> str:
-    from promptvet.notices import Notice
-
-    sentences = [Notice("warning.interrupted")]
-    if can_resume:
-        sentences.append(Notice("warning.go_on"))
-    return Notice("list.sentences", items=sentences)
-
-
-def _print_error(message: str, exit_code: int, language: "Language", as_json: bool) -> None:
-    """Prints an error with its secrets masked. The JSON is always in English."""
-    from promptvet.models.secrets import Secrets
-    from promptvet.notices import say
-
-    masked = Secrets().hide_in_message(message)
-    print(say(masked, language), file=sys.stderr)
-    if as_json:
-        print(_json_object({"error": masked, "exit_code": exit_code}), flush=True)
-
-
-def _wait_for_mlflow(waits: Sequence[Callable[[], None]], language: "Language") -> None:
-    """Waits until the run is copied to MLflow. Ctrl-C ends the wait, but keeps the exit code and the copying."""
-    from promptvet.cli.terminal import Terminal
-
-    sys.stdout.flush()
-    with suppress(KeyboardInterrupt), Terminal(language).watching():
-        for wait in waits:
-            wait()
+command_state: ContextVar[CommandState] = ContextVar("command_state")

@@ -1,8 +1,6 @@
 """The commands that work on stored runs (`runs`, `report`, `export` and so on) and on cases (`review`, `cases ...`).
 
-Importing this module adds them to the Typer app in `app.py`, which describes the steps that every command follows. Each
-function only declares its options, calls the function that does the work in `promptvet.commands`, and prints the
-result. A command's docstring is its `--help` text.
+Importing this module adds them to the Typer app in `app.py`, which describes the steps that every command follows.
 """
 
 import io
@@ -35,7 +33,6 @@ app.add_typer(cases_app, name="cases")
 
 @app.command()
 def runs(
-    context: typer.Context,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many of the latest.")] = 20,
     lang: Lang = None,
     as_json: Json = False,
@@ -43,13 +40,12 @@ def runs(
     """List the versions by metric, with regressions marked."""
     import promptvet.commands.history as command
 
-    terminal = open_terminal_for_run(context, lang)
+    terminal = open_terminal_for_run(lang)
     print_result(command.list_runs(limit=limit), terminal, as_json)
 
 
 @app.command()
 def compare(
-    context: typer.Context,
     before: Annotated[str, typer.Argument(metavar="RUN", help="The earlier run.")],
     after: Annotated[str, typer.Argument(metavar="RUN", help="The later run.")],
     lang: Lang = None,
@@ -58,13 +54,12 @@ def compare(
     """Show two runs side by side, with the cases that flipped."""
     import promptvet.commands.history as command
 
-    terminal = open_terminal_for_run(context, lang, after)
+    terminal = open_terminal_for_run(lang, after)
     print_result(command.compare(before, after), terminal, as_json)
 
 
 @app.command()
 def report(
-    context: typer.Context,
     out: Annotated[Path, typer.Option(metavar="F", help="A .html file; or .md, for a short version.")],
     run: RunId = None,
     reveal: Annotated[
@@ -81,24 +76,23 @@ def report(
     """Write a run's report, as one file that works offline."""
     import promptvet.commands.delivery as command
 
-    terminal = open_terminal_for_run(context, lang, run)
+    terminal = open_terminal_for_run(lang, run)
     with terminal.watching():
         path = command.report(run, out=out, lang=terminal.language, reveal=reveal)
     print_text(terminal.message("terminal.wrote", path=str(path)), {"out": str(path)}, as_json)
 
 
 @app.command()
-def show(context: typer.Context, run: RunId = None, lang: Lang = None, as_json: Json = False) -> None:
+def show(run: RunId = None, lang: Lang = None, as_json: Json = False) -> None:
     """Print a run's result again."""
     import promptvet.commands.history as command
 
-    terminal = open_terminal_for_run(context, lang, run)
+    terminal = open_terminal_for_run(lang, run)
     print_result(command.show(run), terminal, as_json)
 
 
 @app.command()
 def ui(
-    context: typer.Context,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or a free one.")] = None,
     lang: Lang = None,
     as_json: Json = False,
@@ -106,17 +100,16 @@ def ui(
     """Start the MLflow UI on loopback, and print the link to the latest run."""
     import promptvet.commands.delivery as command
 
-    terminal = open_terminal_for_run(context, lang)
+    terminal = open_terminal_for_run(lang)
     # `watching` redirects standard output to standard error, but the link belongs on the real standard output.
     with terminal.watching(), command.ui(port=port) as link, redirect_stdout(sys.__stdout__):
         print_text(f"MLflow: {link}\n{terminal.message('terminal.press_to_stop')}", {"url": link}, as_json)
         with suppress(KeyboardInterrupt):
-            _wait_for_ctrl_c()
+            threading.Event().wait()  # Until Ctrl-C.
 
 
 @app.command()
 def export(
-    context: typer.Context,
     run: RunId = None,
     to: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: export.to, or else in place.")] = None,
     unconfirmed: Annotated[bool, typer.Option("--unconfirmed", help="Allow inconclusive and overfit.")] = False,
@@ -135,7 +128,7 @@ def export(
     """Write the winner back where its parts came from, or to a folder."""
     import promptvet.commands.delivery as command
 
-    terminal = open_terminal_for_run(context, lang, run)
+    terminal = open_terminal_for_run(lang, run)
     with terminal.watching():
         result = command.export(
             run,
@@ -153,7 +146,6 @@ def export(
 
 @app.command()
 def clean(
-    context: typer.Context,
     older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Leave newer runs as they are.")] = 30,
     mlflow: Annotated[bool, typer.Option("--mlflow", help="Delete the local MLflow store too.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
@@ -164,14 +156,13 @@ def clean(
     import promptvet.commands.history as command
     from promptvet.cli.views import cleaned
 
-    terminal = open_terminal_for_run(context, lang)
+    terminal = open_terminal_for_run(lang)
     result = command.clean(older_than=older_than, mlflow=mlflow, dry_run=dry_run)
     print_text(cleaned(result, terminal, days=older_than), result.model_dump(), as_json)
 
 
 @app.command()
 def review(
-    context: typer.Context,
     file: File,
     port: Annotated[int | None, typer.Option(min=0, max=65535, metavar="N", help="Default: a free one.")] = None,
     labels: Annotated[
@@ -185,7 +176,7 @@ def review(
     """Serve a local page on which to approve drafts, check suspect labels and label answers."""
     import promptvet.commands.delivery as command
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     # Only the start-up is watched, and the exit stack keeps the page running after that.
     with ExitStack() as serving:
         with terminal.watching():
@@ -193,16 +184,16 @@ def review(
             link = serving.enter_context(page)
         with suppress(KeyboardInterrupt):
             print_text(terminal.message("review.serving", link=link), {"url": link}, as_json)
-            _wait_for_ctrl_c()
+            threading.Event().wait()  # Until Ctrl-C.
 
 
 @app.command()
-def seal(context: typer.Context, file: File, lang: Lang = None, as_json: Json = False) -> None:
+def seal(file: File, lang: Lang = None, as_json: Json = False) -> None:
     """Encrypt the held-out cases under PROMPTVET_KEY, or a new key, and record what a verdict is measured by."""
     import promptvet.commands.sealing as command
     from promptvet.notices import Notice
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     # A new key is kept until the exit stack closes, by when it has been printed.
     with ExitStack() as handing_over:
         with terminal.watching():
@@ -217,11 +208,11 @@ def seal(context: typer.Context, file: File, lang: Lang = None, as_json: Json = 
 
 
 @app.command()
-def unseal(context: typer.Context, file: File, lang: Lang = None, as_json: Json = False) -> None:
+def unseal(file: File, lang: Lang = None, as_json: Json = False) -> None:
     """Put the sealed cases back in their files. They then count as shown."""
     import promptvet.commands.sealing as command
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     result = command.unseal(file)
     text = terminal.message("sealing.unsealed", count=result.cases, files=", ".join(result.files))
     print_text(text, result.model_dump(), as_json)
@@ -229,7 +220,6 @@ def unseal(context: typer.Context, file: File, lang: Lang = None, as_json: Json 
 
 @cases_app.command()
 def add(
-    context: typer.Context,
     file: File,
     text: Annotated[str | None, typer.Option("--input", metavar="TEXT", help="The new case's input.")] = None,
     expected: Annotated[str | None, typer.Option(metavar="TEXT", help="What is expected of it.")] = None,
@@ -247,7 +237,7 @@ def add(
     import promptvet.commands.cases_add as command
     from promptvet.cases.fields import parse_assignment
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     fields = dict(parse_assignment(option, "--field") for option in field or ())
     with terminal.watching():
         result = command.add_cases(
@@ -267,7 +257,6 @@ def add(
 
 @cases_app.command()
 def generate(
-    context: typer.Context,
     file: File,
     out: Annotated[Path, typer.Option(metavar="F", help="The new case file, in any case format.")],
     count: Annotated[int, typer.Option(metavar="N", help="How many cases to draft.")] = 100,
@@ -278,7 +267,7 @@ def generate(
     """Draft cases from the prompt, the train cases so far, and documents."""
     import promptvet.commands.cases_generate as command
 
-    terminal = open_terminal(context, lang, file)
+    terminal = open_terminal(lang, file)
     with terminal.watching() as watcher:
         result = command.generate_cases(file, count=count, out=out, docs=docs or (), watcher=watcher)
     print_result(result, terminal, as_json)
@@ -286,7 +275,6 @@ def generate(
 
 @cases_app.command("import")
 def import_(
-    context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The other tool's file, or the log.")],
     source: Annotated[
         str,
@@ -310,7 +298,7 @@ def import_(
     """Write cases from another tool's file, or from production."""
     import promptvet.commands.cases_import as command
 
-    terminal = open_terminal(context, lang)
+    terminal = open_terminal(lang)
     result = command.import_cases(
         file,
         source=source,
@@ -324,8 +312,3 @@ def import_(
         sheet=sheet,
     )
     print_result(result, terminal, as_json)
-
-
-def _wait_for_ctrl_c() -> None:
-    """Blocks until KeyboardInterrupt is raised, by waiting for an event that is never set."""
-    threading.Event().wait()

@@ -1,11 +1,7 @@
 """Lays out the results of `eval`, `optimize`, `vet` and `confirm` for the terminal.
 
-There are two views, `evaluation` and `verdict`. Each yields lines and Rich tables for `Terminal.print`, and each
-private function yields one section, or nothing if the result has no data for it. The wording is in the catalogue, under
-keys such as "terminal.score".
-
-The baseline is the version that the user started with, and the winner is the candidate that was tested against it on
-the held-out cases. A veto is a metric that no answer may fail. `results.py` describes every field that is shown here.
+There are two views, `evaluation` and `verdict`. Each private function yields one section, or nothing if the result has
+no data for it. `results.py` describes every field that is shown here.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,14 +52,10 @@ MAX_LABELS = 12
 MAX_IDS_PER_LESSON = 6
 MAX_FILES = 10
 MAX_DIFF_LINES = 30
+# Of a structured answer's fields, the worst are listed first.
+MAX_FIELDS = 20
 # Of a reason with many lines, such as the output of tests, this much of each end is shown.
 REASON_END_CHARS = 150
-
-# Of a structured answer's fields, only this many are listed, the worst first.
-MAX_FIELDS = 20
-
-# Every other verdict is yellow.
-VERDICT_COLOURS = {"confirmed": "green", "vetoed": "red", "regressed": "red"}
 
 
 def evaluation(result: EvalResult, terminal: Terminal) -> Lines:
@@ -94,12 +86,10 @@ def evaluation(result: EvalResult, terminal: Terminal) -> Lines:
 
 def verdict(result: OptimizeResult, terminal: Terminal) -> Lines:
     """Yields the result of `optimize`, `vet` or `confirm`: the verdict, the winner, and what to do next."""
-    colour = VERDICT_COLOURS.get(result.verdict, "yellow")
-    main_reason, *other_reasons = result.reasons
-    yield Text.assemble(terminal.headword(result.verdict, colour), plain(terminal.say(main_reason)))
+    yield terminal.verdict(result.verdict, result.reasons[0])
     if result.gain:
         yield terminal.gain(result.gain, neutral=is_worded_neutrally(result))
-    yield from map(terminal.say, other_reasons)
+    yield from map(terminal.say, result.reasons[1:])
     for warning in result.warnings:
         if warning not in result.reasons:
             yield terminal.warning(warning)
@@ -319,7 +309,6 @@ def _code_changes(code_diff: str, terminal: Terminal) -> Lines:
 
 
 def _lessons(lessons: Sequence[Lesson], terminal: Terminal) -> Lines:
-    """Yields each change that led to the winner, with the train cases that it fixed and broke."""
     if lessons:
         yield plain("\n" + terminal.message("terminal.learned"), "bold")
     for lesson in lessons:
@@ -348,7 +337,6 @@ def _added_pieces(pieces: Sequence[Worth], terminal: Terminal) -> Lines:
 
 
 def _suspects(suspects: Sequence[Suspect], terminal: Terminal) -> Lines:
-    """Yields the train cases whose expected answer may be wrong."""
     if suspects:
         yield plain("\n" + terminal.message("terminal.suspects"), "bold")
     for suspect in suspects:

@@ -82,16 +82,28 @@ class Terminal:
         Anything that the user's own code prints goes to standard error too, so that it cannot corrupt `--json` output.
         """
         console = Console(stderr=True, highlight=False)
-        with redirect_stdout(sys.stderr), _showing_log(self, console), _progress_bar(console) as bar:
-            yield ProgressDisplay(self, bar)
+        handler = _ConsoleHandler(self, console)
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        try:
+            with redirect_stdout(sys.stderr), _progress_bar(console) as bar:
+                yield ProgressDisplay(self, bar)
+        finally:
+            log.removeHandler(handler)
+            log.propagate = True
 
     def headword(self, outcome: str, colour: str) -> Text:
         """Returns the coloured word that opens a result, such as "Confirmed. ", after an empty line."""
         word = self.message(f"outcome.{outcome}").capitalize()
         return Text("\n" + self.message("terminal.outcome", outcome=word), f"bold {colour}")
 
+    def verdict(self, verdict: str, main_reason: str) -> Text:
+        """Returns the line that opens the result of a test on held-out cases."""
+        colour = {"confirmed": "green", "vetoed": "red", "regressed": "red"}.get(verdict, "yellow")
+        return Text.assemble(self.headword(verdict, colour), plain(self.say(main_reason)))
+
     def warning(self, warning: str) -> Text:
-        """Returns the line that shows a warning."""
         return plain(self.message("terminal.warning", text=warning), "yellow")
 
     def gain(self, gain: Gain, neutral: bool = False) -> str:
@@ -106,7 +118,6 @@ class Terminal:
         return self.message("terminal.with_errors", count=count, errors=errors) if errors else str(count)
 
     def latency(self, latency_ms: float | None) -> str:
-        """Returns a latency with its unit, or a dash if it is unknown."""
         return NO_VALUE if latency_ms is None else self.message("terminal.milliseconds", milliseconds=latency_ms)
 
     def spending(self, spent: Spent) -> str:
@@ -202,7 +213,6 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def figure(value: float | None) -> str:
-    """Returns a score to three decimals, or a dash if there is none."""
     return NO_VALUE if value is None else f"{value:.3f}"
 
 
@@ -245,20 +255,6 @@ def _progress_bar(console: Console) -> Progress:
         refresh_per_second=4,
         disable=not console.is_terminal,
     )
-
-
-@contextmanager
-def _showing_log(terminal: Terminal, console: Console) -> Iterator[None]:
-    """Sends the `promptvet` logger's messages to the console, and to no other handler, within the block."""
-    handler = _ConsoleHandler(terminal, console)
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.propagate = True
 
 
 class _ConsoleHandler(logging.Handler):

@@ -3,9 +3,6 @@
 A view is a function `(result, terminal)` that yields lines and Rich tables. `VIEWS`, at the end of this file, maps each
 result type to its view, and `app.print_result` prints `VIEWS[type(result)](result, terminal)`. `initialised` and
 `cleaned` need more than a result, so their commands call them directly.
-
-Each view is followed by its own helpers. The wording is in the catalogue, in English and Chinese, under keys such as
-"terminal.split". A draft is a generated case that no person has approved yet.
 """
 
 import math
@@ -219,7 +216,6 @@ def _agreement_table(result: JudgeResult, terminal: Terminal) -> Table:
 
 
 def _disagreements(result: JudgeResult, terminal: Terminal) -> Lines:
-    """Yields the first rows on which the judge and the label differ."""
     for row in result.differences[:MAX_DISAGREEMENTS]:
         if result.kind == "pairs":
             # A pair's label is 1 if the person preferred output 1, and 0 if they preferred output 2.
@@ -235,8 +231,7 @@ def _disagreements(result: JudgeResult, terminal: Terminal) -> Lines:
 
 def improvement(result: Improvement, terminal: Terminal) -> Lines:
     """Yields the result of `calibrate --improve`: the verdict, the agreement before and after, and the new rubric."""
-    headword = terminal.headword(result.verdict, run_views.VERDICT_COLOURS.get(result.verdict, "yellow"))
-    yield Text.assemble(headword, plain(terminal.say(result.reasons[0])))
+    yield terminal.verdict(result.verdict, result.reasons[0])
     yield from map(terminal.say, result.reasons[1:])
     yield from map(terminal.warning, result.warnings)
     sides = {"before": result.before, "after": result.after} if result.after else {"on_train": result.before}
@@ -261,7 +256,6 @@ def label_sheet(result: Sheet, terminal: Terminal) -> Lines:
 
 
 def sealed(result: Sealed, terminal: Terminal) -> Lines:
-    """Yields the result of `seal`, with any new key."""
     yield plain(terminal.message("sealing.sealed", count=result.cases, added=result.added, file=result.file), "green")
     if result.accepted:
         yield plain(terminal.message("sealing.accepted", changes=", ".join(result.accepted)))
