@@ -9,7 +9,7 @@ import pytest
 
 import promptvet
 from golden.steady import serve_at_fixed_address
-from promptvet.runs.journal.records import FolderMove
+from promptvet.runs.journal.moves import FolderMove
 from stored.restoring import model, request_hash, restore
 from support import Raw, right_when, tickets
 

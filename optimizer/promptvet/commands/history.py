@@ -1,8 +1,5 @@
 """The commands that read and tidy stored runs: `show`, `runs`, `compare` and `clean`.
 
-Runs are stored in the journal, promptvet's own database. None of these commands calls a model. The result types come
-first in this file, and then the functions, which the command line and the Python API both call.
-
 To be listed or compared, a run is reduced to its "final candidate": the prompt, model and parameters that an `eval`
 scored, or a search's winner, or its baseline if it has no winner. A "figure" is one number about that candidate, and is
 named "objective", "score", "metric NAME" or, for a slice of the cases, "FIELD = VALUE".
@@ -29,7 +26,7 @@ from promptvet.results import EvalResult, Gain, OptimizeResult, Side, Summary
 from promptvet.runs.journal.hiding import is_hidden, why_it_failed
 from promptvet.runs.journal.records import Run, local_uri
 from promptvet.runs.journal.store import find_run, finished_result, open_journal
-from promptvet.runs.journal.upkeep import delete_old_entries, vacuum
+from promptvet.runs.journal.upkeep import delete_old_entries
 from promptvet.runs.tracking import launcher
 from promptvet.verdict.gate import RegressionTest
 
@@ -208,16 +205,16 @@ def clean(*, older_than: float = 30, mlflow: bool = False, dry_run: bool = False
         cutoff = time.time() - older_than * SECONDS_PER_DAY
         bytes_before = _stored_bytes(home)
         with launcher.lock_store(home) if mlflow else nullcontext():
-            removed = delete_old_entries(journal, cutoff, local_uri(home) if mlflow else None, dry_run)
+            replies, evals = delete_old_entries(journal, cutoff, local_uri(home) if mlflow else None, dry_run)
             if mlflow and not dry_run:
                 launcher.delete_store(home)
         if not dry_run:
-            vacuum(journal)
+            journal.vacuum()
         return Cleaned(
             folder=str(home),
             dry_run=dry_run,
-            replies=removed.replies,
-            evals=removed.evals,
+            replies=replies,
+            evals=evals,
             bytes_before=bytes_before,
             bytes_after=_stored_bytes(home),
             mlflow_bytes=launcher.store_size(home),

@@ -22,7 +22,7 @@ from promptvet.config.prompts import same_params
 from promptvet.errors import InputError, PromptvetError
 from promptvet.notices import LANGUAGES, Language, Notice, kind_of
 from promptvet.results import EvalResult, OptimizeResult, Side, Verdict, VetResult
-from promptvet.runs.journal.records import relocated_under
+from promptvet.runs.journal.moves import relocated_under
 from promptvet.runs.journal.store import open_journal
 
 LANGUAGE_VARIABLE = "PROMPTVET_LANG"

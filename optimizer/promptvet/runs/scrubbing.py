@@ -25,7 +25,7 @@ from promptvet.runs.journal.hiding import HiddenCases, is_hidden
 from promptvet.runs.journal.records import SQLITE, Run, RunHeader
 from promptvet.runs.journal.store import Journal, has_journal, open_journal
 from promptvet.runs.journal.tables import Reader, Writer
-from promptvet.runs.journal.upkeep import forget_replies, remove_unused_blobs, rewriting, vacuum
+from promptvet.runs.journal.upkeep import forget_replies, remove_unused_blobs, rewriting
 from promptvet.runs.tracking.launcher import ARTIFACTS, mirror_lock
 from promptvet_metrics import Case
 
@@ -61,7 +61,7 @@ def scrub_held_out(cases: Sequence[Case], identity: CaseIdentity, cipher: Cipher
             forget_replies(db, but_of=untouched)
             remove_unused_blobs(db)
             db.execute("COMMIT")
-        vacuum(journal)
+        journal.vacuum()
         _scrub_mlflow(journal, headers)
     remove_abandoned_copies()
 

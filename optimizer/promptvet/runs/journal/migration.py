@@ -3,14 +3,11 @@
 `store.Journal` calls `migrate` on opening an old file. Format 1 kept each run as one JSON record with all its cases.
 The record gained fields over time, so this module fills in whatever an older record lacks. For example, a notice (a
 translatable message) was stored as English text, as `{"kind": ..., "figures": {...}}`, or as both.
-
-A trial is a candidate with its results on the train cases. A look is one significance test on held-out cases.
 """
 
 import json
 import math
 import sqlite3
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +21,8 @@ from promptvet.models.prices import Receipt
 from promptvet.notices import Notice
 from promptvet.records import Attempt, CaseResult, Evaluation, Usage, attempts_by_id
 from promptvet.results import EvalResult, OptimizeResult, Side, TrialResult, VetResult
-from promptvet.runs.journal.records import (
-    SQLITE,
-    Dropped,
-    Endpoint,
-    Findings,
-    Run,
-    RunHeader,
-    after_journal_move,
-    is_running,
-    local_uri,
-    relocated_under,
-)
+from promptvet.runs.journal.moves import after_journal_move, relocated_under
+from promptvet.runs.journal.records import SQLITE, Dropped, Endpoint, Findings, Run, RunHeader, is_running, local_uri
 from promptvet.runs.journal.tables import Writer, create_tables
 from promptvet.verdict.decision import Breach, Decision
 from promptvet.verdict.evidence import judged_case
@@ -67,8 +54,9 @@ def migrate(db: sqlite3.Connection, home: Path) -> None:
     db.execute("INSERT INTO places SELECT * FROM old_places")
 
     writer = Writer(db)
-    for key, receipt in _old_replies(db):
-        writer.reply(key, receipt)
+    transcripts = TypeAdapter(Transcript)
+    for key, run_id, role, model, reply, usd, error in db.execute("SELECT * FROM old_replies ORDER BY rowid"):
+        writer.reply(key, Receipt(run_id, role, model, transcripts.validate_json(reply), usd, error))
     knows_its_home = db.execute("SELECT 1 FROM places WHERE name = 'home'").fetchone()
     is_holdout_unused = True
     for (run_id,) in db.execute("SELECT id FROM old_runs ORDER BY rowid").fetchall():
@@ -101,12 +89,6 @@ def _refuse_while_a_run_is_going(db: sqlite3.Connection, home: Path) -> None:
             raise InputError(Notice("journal.still_written", path=home / "journal.db", run=run_id))
 
 
-def _old_replies(db: sqlite3.Connection) -> Iterator[tuple[str | None, Receipt]]:
-    transcripts = TypeAdapter(Transcript)
-    for key, run, role, model, reply, usd, error in db.execute("SELECT * FROM old_replies ORDER BY rowid"):
-        yield key, Receipt(run, role, model, transcripts.validate_json(reply), usd, error)
-
-
 def _follow_unrecorded_move(db: sqlite3.Connection, run: Run, home: Path) -> Run:
     """Updates a run's paths if its project has moved, for a journal that did not record its own location.
 
@@ -129,8 +111,7 @@ def _migrate_trials(db: sqlite3.Connection, writer: Writer, run_id: str) -> list
     trials = []
     for (record,) in db.execute("SELECT record FROM old_trials WHERE run = ? ORDER BY rowid", [run_id]).fetchall():
         trial = TrialResult.model_validate_json(record)
-        candidate = Candidate(trial.prompts, trial.model, trial.params)
-        writer.trial(run_id, trial, _evaluation(candidate, trial.cases, trial.summary.vetoes))
+        writer.trial(run_id, trial, _evaluation(_candidate(trial), trial.cases, trial.summary.vetoes))
         trials.append(trial.model_copy(update={"cases": []}))
     return trials
 
@@ -183,7 +164,7 @@ def _pass_on_the_best(db: sqlite3.Connection, run: Run, trials: list[TrialResult
     if not best:
         return
     if db.execute("SELECT 1 FROM old_replies WHERE run = ? AND key LIKE 'pair %'", [run.id]).fetchone():
-        run.finalist = Candidate(best.prompts, best.model, best.params)
+        run.finalist = _candidate(best)
         run.inherited = best.prompts
     elif best.number and not run.inherited:
         run.inherited = best.prompts
@@ -257,7 +238,7 @@ def _look(run: Run, old: Json, decision: Decision, holdout: Sides, endpoint: End
     )
 
 
-def _candidate(side: Side | EvalResult) -> Candidate:
+def _candidate(side: Side | EvalResult | TrialResult) -> Candidate:
     return Candidate(side.prompts, side.model, side.params)
 
 

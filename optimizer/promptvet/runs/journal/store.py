@@ -1,12 +1,8 @@
-"""The journal: a SQLite database of every run, trial and model reply. It is the source of truth, and MLflow is a copy.
+"""The journal's interface. `tables.py` defines the format.
 
-    with open_journal() as journal:
-        run = find_run(journal, None)  # The latest run.
-        trials = journal.trials(run.id)
-
-A trial is a candidate prompt with its results on the train cases. A look is one significance test of the best
-candidate, the winner, on held-out cases. A receipt is one paid call: its reply or error, and its cost. Stored replies
-double as the cache. `tables.py` defines the format.
+with open_journal() as journal:
+    run = find_run(journal, None)  # The latest run.
+    trials = journal.trials(run.id)
 """
 
 import json
@@ -29,7 +25,8 @@ from promptvet.notices import Notice
 from promptvet.records import Attempt, CaseResult, Evaluation
 from promptvet.results import EvalResult, OptimizeResult, Tracking, TrialResult
 from promptvet.runs.journal.migration import migrate
-from promptvet.runs.journal.records import VERDICT_RUNS, FolderMove, Run, RunHeader, after_journal_move, relocated_under
+from promptvet.runs.journal.moves import after_journal_move, move_between, relocated_under
+from promptvet.runs.journal.records import VERDICT_RUNS, Run, RunHeader
 from promptvet.runs.journal.tables import FORMAT, RECEIPT_COLUMNS, SEALED_SUFFIX, Reader, Writer, create_tables
 from promptvet.verdict.looks import Look, PastRuns, Sides
 from promptvet_metrics import Case
@@ -117,15 +114,19 @@ class Journal:
                 migrate(self._db, self.home)
         if earlier == 1:
             # VACUUM needs disk space for a copy. Without that, the file keeps its size until `clean` runs.
-            with suppress(sqlite3.OperationalError):
-                self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+            with suppress(EvaluationError):
+                self.vacuum()
+
+    def vacuum(self) -> None:
+        """Shrinks the file. SQLite keeps the space of deleted rows until it is told to release it."""
+        with self._lock, self._errors():
+            self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
 
     def _format(self) -> int:
         ((version,),) = self._db.execute("PRAGMA user_version")
         return int(version)
 
     def close(self) -> None:
-        """Closes the database."""
         with self._lock:
             self._db.close()
 
@@ -150,9 +151,8 @@ class Journal:
     def receipts(self, run: str) -> list[Receipt]:
         """Returns all that a run has paid for."""
         with self._reading() as reader:
-            return [
-                reader.receipt(*row) for row in self._rows(f"SELECT {RECEIPT_COLUMNS} FROM replies WHERE run = ?", run)
-            ]
+            rows = self._rows(f"SELECT {RECEIPT_COLUMNS} FROM replies WHERE run = ?", run)
+            return [reader.receipt(*row) for row in rows]
 
     def failures(self, run: str) -> dict[str, Receipt]:
         """Returns the failures that a run paid for, by key. Its resume need not pay for them again."""
@@ -214,7 +214,7 @@ class Journal:
         """Returns a run's header. Raises InputError if there is no such run."""
         with self._reading() as reader:
             for (stored,) in self._rows("SELECT header FROM runs WHERE id = ?", run_id):
-                return reader.header(stored)
+                return RunHeader.model_validate(reader.value(stored))
         raise self._no_such_run(run_id)
 
     def headers(self, kinds: Collection[str] = (), experiment: str | None = None) -> Iterator[RunHeader]:
@@ -355,7 +355,7 @@ class Journal:
         for gone in [path for path in known if not Path(path).exists() and not is_in_python(path)]:
             latest = next(self.headers(experiment=gone))
             if all(latest.fingerprint[part] == fingerprint[part] for part in IDENTIFYING_PARTS):
-                move = _move_between(Path(gone), experiment)
+                move = move_between(Path(gone), experiment)
                 self._move_runs(self.headers(experiment=gone), partial(move.applied, experiment=str(experiment)))
                 return
 
@@ -368,7 +368,6 @@ class Journal:
         return self._place(f"export of {experiment}")
 
     def save_export(self, experiment: str, folder: Path) -> None:
-        """Remembers the folder that an export went to."""
         self._save_place(f"export of {experiment}", str(folder.resolve()))
 
     def label_sheet(self, experiment: str) -> Path | None:
@@ -377,7 +376,6 @@ class Journal:
         return Path(path) if path else None
 
     def save_label_sheet(self, experiment: str, path: Path) -> None:
-        """Remembers the file that `calibrate --sample` wrote."""
         self._save_place(f"labels of {experiment}", str(path.resolve()))
 
     # What MLflow has been sent
@@ -388,11 +386,9 @@ class Journal:
         return {item: (mlflow_id, version) for item, mlflow_id, version in rows}
 
     def save_mirrored(self, run: str, item: str, mlflow_id: str, version: str = "") -> None:
-        """Remembers that MLflow has an item."""
         self._rows("REPLACE INTO mirrored VALUES (?, ?, ?, ?)", run, item, mlflow_id, version)
 
     def forget_mirrored(self, run: str, item: str) -> None:
-        """Forgets that MLflow has an item."""
         self._rows("DELETE FROM mirrored WHERE run = ? AND item = ?", run, item)
 
     def tracking(self, run: RunHeader) -> Tracking:
@@ -448,18 +444,6 @@ class Journal:
             yield
         except sqlite3.Error as error:
             raise EvaluationError(Notice("journal.disk", path=self.home / "journal.db", cause=error)) from None
-
-
-def _move_between(old: Path, new: Path) -> FolderMove:
-    """Infers which folder moved, from an experiment file's old and new paths.
-
-    It is the working directory if the old path ends with the file's path relative to that, or else the file's folder.
-    """
-    if new.is_relative_to(Path.cwd()):
-        inner = new.relative_to(Path.cwd()).parts
-        if old.parts[-len(inner) :] == inner:
-            return FolderMove(old.parents[len(inner) - 1], Path.cwd())
-    return FolderMove(old.parent, new.parent)
 
 
 def find_run(journal: Journal, run: str | Experiment | None, with_verdict: bool = False) -> Run:

@@ -5,9 +5,6 @@ Nothing large is stored twice. A long text, or a JSON document such as a batch o
 
     {"output": "<256 characters or more>"}    is stored as    {"output":"\\u000017"}    if the text is blob 17
 
-An evaluation is one candidate's results on many cases, a trial is a candidate tried on the train cases, and a look is
-one significance test on held-out cases.
-
 A run on sealed cases is stored twice. The tables get what is visible of it, and its outcome gets `sealed`: a journal of
 that one whole run, encrypted. Each of its replies is encrypted too, beside its usage. What is encrypted names its run,
 and a reply its cache key, so that nobody without the cipher can write or swap one.
@@ -133,7 +130,6 @@ class Writer:
         self._cipher = cipher
 
     def header(self, run: RunHeader) -> None:
-        """Adds a run, or updates its header."""
         header = self._json(_fields(run, include=set(RunHeader.model_fields)))
         self._db.execute(
             """INSERT INTO runs (id, kind, experiment, header) VALUES (?, ?, ?, ?)
@@ -180,7 +176,6 @@ class Writer:
         self._db.execute("UPDATE runs SET outcome = ?, train_keys = ? WHERE id = ?", values)
 
     def trial(self, run: str, trial: TrialResult, evaluation: Evaluation) -> None:
-        """Writes a trial, replacing any earlier record of the same candidate in this run."""
         record = _as_json(self._blob(_fields(trial, exclude={"cases"})))
         self._db.execute("REPLACE INTO trials VALUES (?, ?, ?, ?)", [run, trial.candidate, trial.number, record])
         self._evaluation(run, f"trial {trial.candidate}", evaluation)
@@ -292,10 +287,6 @@ class Reader:
         with closing(sqlite3.connect(":memory:")) as whole:
             whole.deserialize(zlib.decompress(content))
             yield Reader(whole) if whole.execute("SELECT id FROM runs").fetchall() == [(run,)] else None
-
-    def header(self, stored: str) -> RunHeader:
-        """Returns a run's header, from its column."""
-        return RunHeader.model_validate(self.value(stored))
 
     def run(self, run_id: str, max_attempts: int | None) -> Run | None:
         """Returns a whole run, or None if there is none. An `eval` gets only its first `max_attempts`."""

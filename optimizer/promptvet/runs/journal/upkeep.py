@@ -1,6 +1,5 @@
 """Frees space in the journal, the SQLite database of runs and cached replies, for the `clean` command and for sealing.
 
-`delete_old_entries` deletes old cached replies and old `eval` runs, and `vacuum` then frees the disk space.
 Whatever a verdict or a resume still needs is kept, and so is any run that is still to be copied to MLflow.
 """
 
@@ -8,12 +7,11 @@ import sqlite3
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 
 from promptvet.errors import EvaluationError, InputError
 from promptvet.notices import Notice
 from promptvet.runs.journal.records import RunHeader, is_running
-from promptvet.runs.journal.store import DISK_ADVICE, Journal
+from promptvet.runs.journal.store import Journal
 from promptvet.runs.journal.tables import (
     JSON_COLUMNS,
     RECEIPT_COLUMNS,
@@ -33,16 +31,8 @@ DELETE_WITHOUT_A_RUN = f"""DELETE FROM replies WHERE run < ? AND (role = 'genera
     AND run NOT IN (SELECT id FROM runs UNION SELECT run FROM unscoped_pairs)"""
 
 
-@dataclass(frozen=True)
-class Removed:
-    """How many cached `replies` and `evals` were removed."""
-
-    replies: int
-    evals: int
-
-
-def delete_old_entries(journal: Journal, before: float, mlflow_uri: str | None, dry_run: bool) -> Removed:
-    """Removes unneeded data of the runs that started `before` a time. Raises InputError while any run is going.
+def delete_old_entries(journal: Journal, before: float, mlflow_uri: str | None, dry_run: bool) -> tuple[int, int]:
+    """Removes the unneeded cached replies and `eval` runs from `before` a time, and returns how many of each.
 
     `mlflow_uri` names an MLflow store that is about to be deleted. Only newer runs will be copied to its replacement.
     """
@@ -65,21 +55,25 @@ def delete_old_entries(journal: Journal, before: float, mlflow_uri: str | None, 
 
         remove_unused_blobs(db)
         db.execute("ROLLBACK" if dry_run else "COMMIT")
-    return Removed(replies, len(evals))
+    return replies, len(evals)
 
 
 @contextmanager
 def rewriting(journal: Journal) -> Iterator[tuple[sqlite3.Connection, list[RunHeader]]]:
     """Yields a transaction for the caller to commit, and every run. Raises InputError while any run is going."""
-    with _connection(journal) as db:
-        # A run saves its header before it reads a reply, so none can start until this ends.
-        db.execute("BEGIN IMMEDIATE")
-        runs = list(journal.headers())
-        for run in runs:
-            # A running process may depend on any cached reply.
-            if run.state == "running" and is_running(run.id, journal.home):
-                raise InputError(Notice("upkeep.running", run=run.id))
-        yield db, runs
+    path = journal.home / "journal.db"
+    try:
+        with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db:
+            # A run saves its header before it reads a reply, so none can start until this ends.
+            db.execute("BEGIN IMMEDIATE")
+            runs = list(journal.headers())
+            for run in runs:
+                # A running process may depend on any cached reply.
+                if run.state == "running" and is_running(run.id, journal.home):
+                    raise InputError(Notice("upkeep.running", run=run.id))
+            yield db, runs
+    except sqlite3.Error as error:
+        raise EvaluationError(Notice("journal.disk", path=path, cause=error)) from None
 
 
 def forget_replies(db: sqlite3.Connection, but_of: Collection[str]) -> None:
@@ -89,23 +83,6 @@ def forget_replies(db: sqlite3.Connection, but_of: Collection[str]) -> None:
         if run not in but_of:
             db.execute("DELETE FROM replies WHERE rowid = ?", [rowid])
             Writer(db).reply(None, usage_only(Reader(db).receipt(run, *columns)))
-
-
-def vacuum(journal: Journal) -> None:
-    """Shrinks the file. SQLite keeps the space of deleted rows until it is told to release it."""
-    with _connection(journal) as db:
-        db.execute("VACUUM")
-        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-
-
-@contextmanager
-def _connection(journal: Journal) -> Iterator[sqlite3.Connection]:
-    path = journal.home / "journal.db"
-    try:
-        with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db:
-            yield db
-    except sqlite3.Error as error:
-        raise EvaluationError(f"{path}: {error}. {DISK_ADVICE}.") from None
 
 
 def _experiments_to_resume(runs: Sequence[RunHeader], before: float) -> set[str]:
