@@ -2,9 +2,6 @@
 
 `render_html` and `render_markdown` fill the Jinja templates in `templates/` from the same `_context`. The rest of the
 file escapes text from users and models, so that it cannot become markup.
-
-A `Notice` is a message from the catalogue, which can be shown in English or Chinese. A trial is one candidate prompt
-that the run scored, and a veto is a metric that no answer may fail.
 """
 
 import base64
@@ -24,7 +21,7 @@ from promptvet.config.prompts import readable
 from promptvet.notices import Language, Notice, kind_of, say, weight_of, words
 from promptvet.outputs import wording
 from promptvet.outputs.attachments import Gallery
-from promptvet.outputs.report import case_list, figures, summary
+from promptvet.outputs.report import answers, case_list, figures, summary
 from promptvet.outputs.report.code_change import file_diffs, first_lines
 from promptvet.outputs.report.prompt_change import prompt_changes
 from promptvet.results import OptimizeResult, TrialResult
@@ -49,13 +46,16 @@ def render_html(
     With `reveal` the page has the hidden cases' text, which the caller must record in the lock. `earlier` are the
     runs whose scores make up the history.
     """
+    # Imported late: matplotlib is slow to load, and the Markdown has no charts.
+    from promptvet.outputs.report.charts import draw_charts
+
     context = _context(run, trials, latest, language, reveal, earlier)
     script = (TEMPLATES / "filter.js").read_text("utf-8")
     page = _environment(is_html=True).get_template("page.html")
     return _printable(
         page.render(
             context,
-            charts=figures.draw_charts(context["run"], trials, context["words"]),
+            charts=draw_charts(context["run"], trials, context["words"]),
             script=script,
             # The page's security policy lets only the script with this hash run.
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -150,7 +150,7 @@ def _context(
         "code_changes": file_diffs(search.code_diff or "") if search else [],
         "prompt": readable({name: content for name, content in versions.new.prompts.items() if content}).strip(),
         "tables": tables,
-        "case_list": case_list,
+        "answers": answers,
         "gallery": Gallery(language, Path(run.experiment).parent),
         "hidden_count": len(whole.hidden_cases().ids),
         "reveal": reveal,

@@ -1,4 +1,4 @@
-"""Prepares the report's first screen, which can be handed to a client. `page.py` passes it to the templates.
+"""Prepares the report's first screen, which can be handed to a client.
 
 It says whether to ship and why, the score and the cost before and after, and what was fixed. It has no id, flag, config
 key or significance level, so it does not quote a result's reasons or warnings. It has a plain sentence for each kind of
@@ -7,14 +7,14 @@ them instead, in the catalogue's `summary` section, and they follow in full furt
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from promptvet.notices import Notice, kind_of, words
 from promptvet.outputs import wording
 from promptvet.outputs.report.case_list import CaseFilters, failed_metrics
-from promptvet.outputs.report.figures import Cost, ReportTables, SplitResults, TableColumn, Versions, Words
+from promptvet.outputs.report.figures import Cost, ReportTables, SplitResults, TableColumn, Versions
 from promptvet.records import worst_by_id
 from promptvet.results import EvalResult, OptimizeResult, TrialResult
 from promptvet.runs.journal.records import Run
@@ -23,6 +23,9 @@ from promptvet.verdict.decision import way_to_ship
 HARMFUL_VERDICTS = ("vetoed", "regressed")
 # A rise in cost of this share or more is also said in words.
 NOTABLE_RISE = 0.1
+
+Words = Mapping[str, Any]
+"""The report's labels in its language: the `report` section of the message catalogue."""
 
 # The headline
 
@@ -71,7 +74,6 @@ def _overturned_headline(run: Run, latest: Run) -> Headline | None:
 
 
 def _own_headline(run: Run, versions: Versions, tables: ReportTables) -> Headline:
-    """Returns the headline for the run's own verdict, or for an `eval`'s outcome."""
     result = run.result
     if isinstance(result, EvalResult):
         return _eval_headline(result)
