@@ -17,7 +17,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import pairwise, product
 from operator import itemgetter
 from typing import Any
 
@@ -26,7 +26,7 @@ from rapidfuzz.distance import Levenshtein
 from promptvet.cases.dialogues import Dialogue, SeenTurns, continuations, turns_in
 from promptvet.cases.fields import source_of, with_secret_goal
 from promptvet.cases.reading import SCORING_FIELDS, variables
-from promptvet.cases.typos import NEIGHBOURS, typo_families
+from promptvet.cases.typos import NEIGHBOURS, connected, typo_families
 from promptvet.config.settings import Settings
 from promptvet_metrics import Case
 from promptvet_metrics.attachments import with_paths
@@ -80,16 +80,13 @@ class CaseIdentity:
         links = [(self._unjoined_group(case), f"id {source_of(case)}") for case in cases if source_of(case)]
         links += [(self._unjoined_group(case), f"id {case.id}") for case in cases if case.id in sources]
         links += continued
-        partition = disjoint_set(name for link in links for name in link)
-        for link in links:
-            partition.merge(*link)
         # A merged group takes the name of its original case's group. The name then stays the same as derived cases are
         # added, and a stored verdict still recognises the group.
         originals = {self._unjoined_group(case) for case in cases if case.id in sources and not source_of(case)}
         originals |= {earlier for earlier, _ in continued} - {later for _, later in continued}
         absent = {f"id {source}" for source in sources - {case.id for case in cases}}
         joined: dict[str, str] = {}
-        for members in sets_of(partition):
+        for members in connected((name for link in links for name in link), links):
             name_without_original = digest(min(absent.intersection(members) or members), 12)
             joined |= dict.fromkeys(members, min(originals.intersection(members), default=name_without_original))
         return replace(self, joined=joined)
@@ -288,23 +285,18 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
         # A lone digit that touches a letter may be a typo.
         sure_numbers = _numbers_in(re.sub(r"(?i)(?<=[a-z])\d(?!\d)|(?<!\d)\d(?=[a-z])", "", text))
         comparable[label, sure_numbers][letters] = label, numbers, letters
-    partition = disjoint_set(ids_by_wording)
+    links = []
     for direction in (1, -1):
         ordered = sorted(ids_by_wording, key=lambda wording: (wording[:2], wording[2][::direction]))
         for index, wording in enumerate(ordered):
             for neighbour in ordered[index + 1 : index + 1 + NEIGHBOURS]:
                 if neighbour[:2] == wording[:2] and _is_near(wording[2], neighbour[2]):
-                    partition.merge(wording, neighbour)
-    clusters = [wordings for wordings in sets_of(partition) if 1 < len(wordings) <= MAX_WORDINGS]
+                    links.append((wording, neighbour))
+    clusters = [wordings for wordings in connected(ids_by_wording, links) if 1 < len(wordings) <= MAX_WORDINGS]
     for by_letters in comparable.values():
         clusters += [[by_letters[letters] for letters in family] for family in typo_families(by_letters)]
-    partition = disjoint_set(ids_by_wording)
-    for first, *others in clusters:
-        for wording in others:
-            partition.merge(first, wording)
-    id_sets = [
-        [case_id for wording in cluster for case_id in ids_by_wording[wording]] for cluster in sets_of(partition)
-    ]
+    joined = connected(ids_by_wording, (link for cluster in clusters for link in pairwise(cluster)))
+    id_sets = [[case_id for wording in cluster for case_id in ids_by_wording[wording]] for cluster in joined]
     return [sorted(ids) for ids in id_sets if len(ids) > 1]
 
 

@@ -4,11 +4,12 @@ Cases filled in from a template resemble each other too, but they are distinct. 
 template's slot, or by whole words. Typos are scattered over the sentence, or change one letter in a few places.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import combinations
 from random import Random
+from typing import TypeVar
 
 from rapidfuzz import process
 from rapidfuzz.distance import OSA, Levenshtein
@@ -28,6 +29,7 @@ MIN_SHARE_AT_A_SLOT = 0.9
 # Edits in a few places are typos if this share of the similar texts differ by one letter. Two slots differ by more.
 MIN_SHARE_OF_ONE_LETTER = 2 / 3
 
+Item = TypeVar("Item", bound=Hashable)
 Edit = tuple[int, int, str]
 """The start and the end of a piece of text, and what replaces it."""
 
@@ -40,7 +42,7 @@ def typo_families(texts: Collection[str]) -> Iterator[list[str]]:
     for typos, min_chars in MIN_CHARS.items():
         # Two misspellings differ from each other by the typos of both.
         links = [(one, other) for one, other, edits in pairs if edits <= 2 * typos and len(one) >= min_chars]
-        for similar in _connected(links):
+        for similar in connected(sorted({text for link in links for text in link}), links):
             while len(similar) >= MIN_FAMILY and (family := _family_in(similar, typos)):
                 yield family
                 similar = sorted(set(similar).difference(family))
@@ -64,15 +66,18 @@ def _close_pairs(texts: Sequence[str], max_edits: int) -> list[tuple[str, str, i
     return pairs
 
 
-def _connected(links: Sequence[tuple[str, str]]) -> list[list[str]]:
-    """Returns the sets of texts that the links join, each in alphabetical order."""
-    sets: dict[str, list[str]] = {}
+def connected(items: Iterable[Item], links: Iterable[tuple[Item, Item]]) -> list[list[Item]]:
+    """Returns the sets into which the links join the items. The sets and their members are in the order of `items`."""
+    sets = {item: [item] for item in items}
     for link in links:
-        smaller, larger = sorted((sets.setdefault(text, [text]) for text in link), key=len)
+        smaller, larger = sorted((sets[item] for item in link), key=len)
         if smaller is not larger:
             larger += smaller
             sets |= dict.fromkeys(smaller, larger)
-    return [sorted(members) for text, members in sets.items() if members[0] == text]
+    in_order = defaultdict(list)
+    for item, members in sets.items():
+        in_order[members[0]].append(item)
+    return list(in_order.values())
 
 
 def _family_in(similar: Sequence[str], typos: int) -> list[str]:

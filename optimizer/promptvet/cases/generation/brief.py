@@ -1,10 +1,6 @@
-"""The context given to the generator: the LLM that writes new test cases (drafts). It never includes held-out cases.
+"""`Brief`: all that the generator is told of the experiment. It never includes held-out cases.
 
-`cases generate` builds one `Brief`, and every request to the generator is made from it. The file has three parts:
-
-1. Passages: which chunks of the user's documents (`--docs`) a request shows.
-2. Draft fields: which fields a draft needs so that the experiment can run and score it.
-3. The `Brief` itself, which renders the prompt, tools, metrics and example cases as tagged blocks of a request.
+Every request is made from it. Before it come the passages that a request shows, and the fields that a draft needs.
 """
 
 import math
@@ -144,7 +140,6 @@ def _shown_fields(
 
 
 def _metric_fields(metrics: Mapping[str, Metric]) -> list[tuple[str, str]]:
-    """Returns each field that a metric reads, with its description."""
     fields = []
     for name, metric in metrics.items():
         where = "" if metric.of == "output" else f", as it is found at `{metric.of}`"
@@ -254,12 +249,10 @@ class Brief:
         return not self._may_mix_languages and (_is_latin_prose(text) if self.is_chinese else is_chinese(text))
 
     def agent_blocks(self) -> list[str]:
-        """Returns the `<prompt>` and `<tools>` blocks, which describe the agent."""
         tools = "\n".join(map(as_text, self.tools))
         return [block("prompt", self.prompt), block("tools", tools)]
 
     def all_blocks(self) -> list[str]:
-        """Returns the `agent_blocks`, followed by the `<metrics>` and `<examples>` blocks."""
         metrics = [as_text({"name": name} | _options_for_generator(metric)) for name, metric in self.metrics.items()]
         examples = [self._example(number, case) for number, case in enumerate(self.examples, 1)]
         return [*self.agent_blocks(), block("metrics", "\n".join(metrics)), block("examples", "\n".join(examples))]
@@ -282,7 +275,6 @@ def block(name: str, text: str) -> str:
 
 
 def join_paragraphs(*paragraphs: str) -> str:
-    """Joins the non-empty paragraphs into the text of a request."""
     return "\n\n".join(paragraph.strip() for paragraph in paragraphs if paragraph)
 
 

@@ -1,7 +1,6 @@
 """Turns a plan into rows of a case file. `cases generate` runs the three steps in this order:
 
-1. `Drafting.write` has the generator (an LLM) write drafts in batches, and drops duplicates and unusable ones. A draft
-is a new test case that no person has approved yet.
+1. `Drafting.write` has the generator write drafts in batches, and drops duplicates and unusable ones.
 2. `second_opinions` has the generator answer each draft again, without seeing the expected answer.
 3. `marked_rows` makes the rows, with fields that mark each as a draft and record any disagreement:
 
@@ -78,8 +77,6 @@ class Drafting:
 
     Attributes:
         as_case: Converts a draft to a case. Raises InputError if the experiment could not run or score the case.
-        duplicates: The number of drafts that were dropped as duplicates.
-        near_copies: The number of drafts that were dropped as near duplicates.
         unusable: Why each unusable draft was dropped.
         last_reply: The generator's latest reply, which the error quotes if no draft can be used.
     """

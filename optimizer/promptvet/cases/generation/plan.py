@@ -1,4 +1,4 @@
-"""Asks the generator, the LLM that writes new test cases, for a plan of what to test. Also parses all its replies.
+"""Asks the generator for a plan of what to test. Also parses all its replies.
 
 The plan is a grid of topics by kinds of input, and each cell gets a share of the cases. This line of the generator's
 reply makes two cells, (refunds, ordinary) and (refunds, borderline):
@@ -86,12 +86,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class CoveragePlan:
-    """What the new cases should cover.
-
-    Attributes:
-        users: A description of who sends the inputs, and how they write.
-        labels: The allowed answers if the task is classification, and otherwise empty.
-    """
+    """What the new cases should cover. `users` says who sends the inputs. Only classification has `labels`."""
 
     cells: list[Cell]
     users: str

@@ -1,8 +1,6 @@
 """Builds the request for one batch of drafts, and reads the drafts in the reply. `drafting` runs the batches.
 
-A draft is a new test case, written by an LLM (the generator) and not yet approved. A batch's order says how many drafts
-to write for each cell of the plan, and a cell is one topic with one kind of input. A line of an order, and a line of
-the reply to it:
+A batch's order says how many drafts to write for each cell of the plan. A line of an order, and a line of its reply:
 
     {"item": 1, "cases": 2, "topic": "refunds", "rule": "Within 30 days", "kind": "borderline", "situations": "day 31"}
     {"item": 1, "input": "bought it 31 days ago, refund?", "tests": "the 30-day limit", "expected": "no"}
@@ -55,7 +53,6 @@ class Draft:
         answer: The expected answer, or a rubric for a judge.
         cell: The cell of the plan that the generator says the draft is for.
         tests: For the reviewer: the rule that the draft tests, and the file and line of its passage.
-        passage: The chunk of the user's documents that the draft is based on, if any.
         example: The id of the train case that the draft is a variation on, if any.
     """
 
@@ -72,8 +69,6 @@ class Batch:
     """One request for drafts.
 
     Attributes:
-        order: The number of drafts to write for each cell.
-        passages: The chunks of the user's documents to base the drafts on.
         number: A serial number. It is in the request, so that otherwise equal batches do not share a cached reply.
         taken: The inputs of earlier drafts, which the generator is told not to repeat.
     """
@@ -91,7 +86,6 @@ class Batch:
         return sum(self.order.values())
 
     def request(self) -> str:
-        """Returns the text of the request."""
         order = [_order_line(number, cell, count) for number, (cell, count) in enumerate(self.order.items(), 1)]
         paragraphs = [
             OPENING,

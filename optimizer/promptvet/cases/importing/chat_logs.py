@@ -177,12 +177,7 @@ def recorded_case(
     """Returns a case whose `input` is the conversation so far, and whose `output` is what the agent did next.
 
     Raises InputError if the request has no user message. If either callback raises UnreadableReply, the case gets no
-    `output`, and `item.lost` says why.
-
-    Args:
-        read_reply: Returns the logged reply.
-        complete_reply: Returns the reply with any additions, such as tool calls that only a trace shows.
-        fields: Further fields for the case.
+    `output`, and `item.lost` says why. `complete_reply` may add to the reply, as with calls that only a trace shows.
     """
     try:
         history, reply = split_exchange(request, read_reply())
@@ -232,7 +227,6 @@ def split_exchange(request: Sequence[Message], reply: Sequence[Message]) -> tupl
 
 
 def _user_turns(messages: Sequence[Message]) -> list[int]:
-    """Returns the indexes of the user's messages."""
     return [index for index, message in enumerate(messages) if _role(message) == "user"]
 
 

@@ -1,8 +1,7 @@
 """Reads a span's kind, input and output from its OpenTelemetry attributes. `traces` uses this for OTLP files.
 
-A span is one operation in a trace, such as a model call. Each instrumentation library names a span's attributes
-differently. This file reads OpenTelemetry's GenAI conventions, and those of OpenInference, OpenLLMetry, Langfuse and
-Vercel's AI SDK. For example, these are the same request:
+Each instrumentation library names the attributes differently. This file reads OpenTelemetry's GenAI conventions, and
+those of OpenInference, OpenLLMetry, Langfuse and Vercel's AI SDK. For example, these are the same request:
 
     {"gen_ai.input.messages": '[{"role": "user", "content": "Hi"}]'}
     {"llm.input_messages.0.message.role": "user", "llm.input_messages.0.message.content": "Hi"}

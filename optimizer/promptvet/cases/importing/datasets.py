@@ -60,7 +60,6 @@ def _deepeval_tool_calls(value: Any) -> list[Fields] | None:
 
 
 def convert_inspect(item: ImportedRow) -> Iterator[Fields]:
-    """Yields the case for an Inspect sample. Raises InputError if it has no input."""
     for name in ("sandbox", "files", "setup"):
         if item.take(name):
             item.lost.append(Notice("importing.part_own", name=name))
@@ -72,7 +71,6 @@ def convert_inspect(item: ImportedRow) -> Iterator[Fields]:
 
 
 def convert_openai_evals(item: ImportedRow) -> Iterator[Fields]:
-    """Yields the case for an OpenAI Evals sample. Raises InputError if it has no input."""
     yield item.case(
         input=_text_or_messages(item.take_input("input")),
         expected=_accepted_answers(item.take_expected("ideal")),

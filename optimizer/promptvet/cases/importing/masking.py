@@ -91,8 +91,6 @@ MIN_DISTINCTIVE_CHARS = 6
 
 
 class Found(NamedTuple):
-    """The place of a private value in a text, and its kind."""
-
     start: int
     end: int
     kind: str

@@ -7,7 +7,7 @@ A `Format` unwraps a file into rows, and converts each `ImportedRow` to cases:
 {'input': '2 + 2?', 'expected': '4', 'topic': 'sums'}
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -93,20 +93,6 @@ class Format:
     """Finds the rows to convert inside the objects that a file holds."""
     production: bool = False
     """Whether it holds production data, which is masked, deduplicated and marked as imported."""
-
-
-def listed_under(key: str, rows: Iterable[Row], noun: str) -> Iterator[Row]:
-    """Yields the items that a row lists under `key`, or the row itself if it has no such list.
-
-    An item's place ends with `noun` and its number, as in "tests.yaml: test 2".
-    """
-    for row in rows:
-        items = row.values.get(key) if isinstance(row.values, Mapping) else None
-        if not isinstance(items, list):
-            yield row
-            continue
-        for number, values in enumerate(items, 1):
-            yield Row(f"{container_place(row)}: {noun} {number}", values)
 
 
 def container_place(row: Row) -> str:

@@ -1,7 +1,6 @@
 """Imports trace files for `cases import`: first MLflow's, and then OpenTelemetry's (OTLP JSON).
 
-A trace is the record of one request, and a span is one operation in it. This file parses both formats into `Span`
-objects, from which `spans` builds the cases.
+This file parses both formats into `Span` objects, from which `spans` builds the cases.
 
 An MLflow trace makes one case. An OTLP trace makes one case for each exchange: a question, with all the calls that went
 into its answer. Model calls are in the same exchange if their user messages are the same:
@@ -22,7 +21,7 @@ from typing import Any, NamedTuple
 from promptvet.cases.files import Row
 from promptvet.cases.importing import conventions
 from promptvet.cases.importing.chat_logs import request_in
-from promptvet.cases.importing.source import Fields, ImportedRow, container_place, listed_under
+from promptvet.cases.importing.source import Fields, ImportedRow, container_place
 from promptvet.cases.importing.spans import (
     Span,
     SpanKind,
@@ -50,7 +49,12 @@ MLFLOW_KINDS: dict[str, SpanKind] = {
 
 def mlflow_traces(rows: list[Row]) -> Iterator[Row]:
     """Yields a row for each trace. A file may list them under `traces`."""
-    return listed_under("traces", rows, "trace")
+    for row in rows:
+        traces = row.values.get("traces") if isinstance(row.values, dict) else None
+        if isinstance(traces, list):
+            yield from (Row(f"{container_place(row)}: trace {number}", trace) for number, trace in enumerate(traces, 1))
+        else:
+            yield row
 
 
 def convert_mlflow(item: ImportedRow) -> Iterator[Fields]:
@@ -140,13 +144,7 @@ class _OtlpSpan:
 
 
 class _TracedExchange(NamedTuple):
-    """One question and its answer.
-
-    Attributes:
-        original: The span that gave the answer, as the file has it.
-        answer: The same span, with its attributes interpreted.
-        spans: All the spans that went into the answer.
-    """
+    """The span that gave an `answer`, its `original` as the file has it, and all the `spans` that went into it."""
 
     original: _OtlpSpan
     answer: Span
@@ -320,10 +318,7 @@ def _parse_span(row: Row, record: Fields, resource_attributes: Fields) -> _OtlpS
 
 def _logged_calls(rows: list[Row]) -> dict[tuple[Any, Any], list[_OtlpSpan]]:
     """Returns the model calls that log records show, by trace id and span id. In a span, each reply ends a call."""
-    entries = []
-    for row in rows:
-        for resource_attributes, record in _records(row, "Logs", "logRecords"):
-            entries.append((row, resource_attributes, record))
+    entries = [(row, *entry) for row in rows for entry in _records(row, "Logs", "logRecords")]
     entries.sort(key=lambda entry: _log_time(entry[2]))
 
     calls_by_span: defaultdict[tuple[Any, Any], list[_OtlpSpan]] = defaultdict(list)
