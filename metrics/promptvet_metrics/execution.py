@@ -116,7 +116,6 @@ class CodeRuns(ValueMetric, frozen=True):
         return "\n".join(map(as_text, wrap_in_list(lines)))
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the target's code, and then the checks, run to the end in time and without an error."""
         checks = self.wanted(case)
         code = self._code_in(as_text(target))
         if not code.strip():
@@ -213,7 +212,6 @@ class Command(Metric, frozen=True):
         return self
 
     def fields(self) -> list[str]:
-        """Returns the names of the placeholders in `value` and `files`."""
         return fields_in([self.value, self.files])
 
     @property

@@ -24,7 +24,7 @@ from promptvet_metrics.judged import Judged
 from promptvet_metrics.judges import Judges
 from promptvet_metrics.metric import ROUNDING, Metric, passes
 from promptvet_metrics.reasons import Reason
-from promptvet_metrics.records import Case, MetricError, Score, Transcript, storable
+from promptvet_metrics.records import Case, MetricError, Transcript, storable
 
 # --- Building a metric ---
 
@@ -190,7 +190,9 @@ def mark(name: str, metric: Metric, case: Case, transcript: Transcript, judges: 
         score = metric.score(case, transcript, judges)
         if score and score.judges and metric.veto and not passes(metric, score.value):
             again = [metric.score(case, transcript, judges, attempt) for attempt in range(1, VETO_JUDGINGS)]
-            score = _majority([score, *filter(None, again)])
+            # The median passes exactly when most of the scores pass.
+            scores = sorted([score, *filter(None, again)], key=lambda score: score.value)
+            score = scores[len(scores) // 2]
     except caught as error:
         cause = str(error) if isinstance(error, MetricError) else f"{type(error).__name__}: {error}"
         raise MetricError(
@@ -201,8 +203,3 @@ def mark(name: str, metric: Metric, case: Case, transcript: Transcript, judges: 
 
 def _failed_vetoes(marks: Mapping[str, Mark], metrics: Mapping[str, Metric]) -> tuple[str, ...]:
     return tuple(name for name, result in marks.items() if metrics[name].veto and not result.passed)
-
-
-def _majority(scores: list[Score]) -> Score:
-    """Returns the median score, which passes exactly when most of the scores pass."""
-    return sorted(scores, key=lambda score: score.value)[len(scores) // 2]

@@ -94,7 +94,6 @@ class GroundedNumbers(Grounded, frozen=True):
     searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if every number in the target is in the input or in a passage."""
         sources = [case.text, *(text for passage in self.passages(case, transcript) for text in _texts(passage))]
         texts = [_NUMBERING_OR_FOOTNOTE.sub(" ", text) for text in _texts(target)]
         # How the reply uses a number shows what a slash in a source means.
@@ -136,7 +135,6 @@ class Citations(Grounded, ValueMetric, frozen=True):
         return None if value is None else as_phrases(value)
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the target cites at least one source, and only sources that it was given."""
         sources = self._sources(case, transcript)
         known = {normal(source, self.ignore_case) for source in sources}
         cited = []

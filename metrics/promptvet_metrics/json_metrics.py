@@ -1,12 +1,9 @@
 """Metrics that parse the output as JSON: `is-json`, `json-match`, `set-recall` and `set-precision`.
 
-Each metric's `value` option says what is expected: a schema, an object or a list. `prepare` parses that option, and the
-result reaches `compare` as `wanted`. `document` is the agent's parsed output.
-
-    >>> metric = JsonMatch(type="json-match", value={"city": "Paris", "nights": 2})
-    >>> score = metric.score(Case("1", "Book two nights in Paris"), Transcript('{"city": "Paris", "nights": 3}'))
-    >>> score.value, score.reason
-    (0.5, '$.nights: expected 2, got 3')
+>>> metric = JsonMatch(type="json-match", value={"city": "Paris", "nights": 2})
+>>> score = metric.score(Case("1", "Book two nights in Paris"), Transcript('{"city": "Paris", "nights": 3}'))
+>>> score.value, score.reason
+(0.5, '$.nights: expected 2, got 3')
 """
 
 import re
@@ -55,7 +52,6 @@ class JsonComparison(ValueMetric, frozen=True):
     allow_fence: bool = False
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns the score of the parsed output."""
         if not isinstance(target, str):
             return self.compare(target, self.wanted(case))
         text = target.strip()
@@ -87,11 +83,9 @@ class IsJson(JsonComparison, frozen=True):
     value: Any = None
 
     def prepare(self, value: Any) -> Any:
-        """Returns the schema's validator, or None without a schema."""
         return None if value is None else schema_validator(from_cell(value))
 
     def compare(self, document: Any, wanted: Any) -> Score:
-        """Returns 1 if the document is valid, or else 0 with the schema's errors."""
         if wanted and (errors := schema_errors(wanted, document)):
             return Score(0, errors)
         return Score(1, Reason("metric.valid_json"))
@@ -109,7 +103,6 @@ class JsonMatch(JsonComparison, frozen=True):
     ignore_case: bool = False
 
     def prepare(self, value: Any) -> Any:
-        """Returns the expected object or list."""
         wanted = from_cell(value)
         if not isinstance(wanted, (Mapping, list)):
             raise ValueError(f'{quote(value)} is not a JSON object. Write it as {{"key": "value"}}')
@@ -123,7 +116,6 @@ class JsonMatch(JsonComparison, frozen=True):
         return score
 
     def compare(self, document: Any, wanted: Any) -> Score:
-        """Returns the share of the expected leaf values that the document has at the same path."""
         leaves = list(_leaves(wanted, document, "$"))
         wrong = []
         matches_by_field = defaultdict(list)
@@ -156,27 +148,25 @@ class SetComparison(JsonComparison, frozen=True):
     ignore_case: bool = False
 
     def prepare(self, value: Any) -> list[Any]:
-        """Returns the expected items."""
         return as_list(value)
 
     def compare(self, document: Any, wanted: Any) -> Score:
-        """Returns the score of the list, or 0 if the document is not one."""
         if not isinstance(document, list):
             return Score(0, Reason("metric.not_a_list", given=excerpt(document)))
         return self.compare_lists(document, wanted)
 
     def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
-        """Returns the score of the given items against the expected ones."""
         raise NotImplementedError
 
-    def overlap(self, items: list[Any], others: list[Any]) -> tuple[float, list[Any]]:
-        """Returns the share of the distinct `items` that are among the `others`, and the items that are not."""
+    def share_among(self, items: list[Any], others: list[Any], if_all: str, if_not: str) -> Score:
+        """Scores the share of the distinct `items` that are among the `others`, with one of two kinds of reason."""
         distinct: dict[Hashable, Any] = {}
         for item in items:
             distinct.setdefault(self._key(item), item)
         known = set(map(self._key, others))
-        outside = [item for key, item in distinct.items() if key not in known]
-        return 1 - len(outside) / (len(distinct) or 1), outside
+        if outside := [item for key, item in distinct.items() if key not in known]:
+            return Score(1 - len(outside) / len(distinct), Reason(if_not, items=listed(outside)))
+        return Score(1, Reason(if_all))
 
     def _key(self, item: Any) -> Hashable:
         """Returns a hashable key that is equal for equal JSON values, so that a set can replace pairwise comparison."""
@@ -194,22 +184,14 @@ class SetRecall(SetComparison, frozen=True):
     """`set-recall`: the share of the expected list that the output's JSON list holds. Repeats count once."""
 
     def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
-        """Returns the share of the expected items that were given."""
-        recall, missing = self.overlap(wanted, given)
-        if missing:
-            return Score(recall, Reason("metric.missing", items=listed(missing)))
-        return Score(1, Reason("metric.nothing_missing"))
+        return self.share_among(wanted, given, if_all="metric.nothing_missing", if_not="metric.missing")
 
 
 class SetPrecision(SetComparison, frozen=True):
     """`set-precision`: the share of the output's JSON list that was expected."""
 
     def compare_lists(self, given: list[Any], wanted: list[Any]) -> Score:
-        """Returns the share of the given items that were expected."""
-        precision, unexpected = self.overlap(given, wanted)
-        if unexpected:
-            return Score(precision, Reason("metric.unexpected", items=listed(unexpected)))
-        return Score(1, Reason("metric.nothing_unexpected"))
+        return self.share_among(given, wanted, if_all="metric.nothing_unexpected", if_not="metric.unexpected")
 
 
 def _leaves(wanted: Any, given: Any, path: str) -> Iterator[tuple[str, Any, Any]]:

@@ -94,7 +94,6 @@ class Judged(Grounded, ValueMetric, frozen=True):
 
     @property
     def is_from_file(self) -> bool:
-        """Whether `value` was read from a file."""
         return self._file is not None
 
     def description(self) -> Any:

@@ -105,7 +105,8 @@ class Judge:
         if format_examples and not examples:
             retry_messages = messages_for(signature, inputs, format_examples)
         else:
-            retry_messages = _with_reminder(messages_for(signature, inputs, examples))
+            retry_messages = messages_for(signature, inputs, examples)
+            retry_messages[-1]["content"] += REMINDER
         reply = send(retry_messages, is_last_try=True)
         if fields := parse(reply):
             return fields
@@ -113,9 +114,3 @@ class Judge:
         if reply.truncated:
             raise MetricError(Reason("metric_error.judge_cut_short", model=self.model))
         raise MetricError(Reason("metric_error.judge_unreadable", model=self.model, reply=excerpt(reply.output)))
-
-
-def _with_reminder(messages: list[Message]) -> list[Message]:
-    """Returns the messages with REMINDER appended to the last one."""
-    *earlier, last = messages
-    return [*earlier, {**last, "content": last["content"] + REMINDER}]

@@ -231,7 +231,6 @@ class ValueMetric(Metric, frozen=True):
         return True
 
     def fields(self) -> list[str]:
-        """Returns the names of the placeholders in `value`."""
         return fields_in(self.value) if self.takes_value else []
 
     def check(self, case: Case) -> None:

@@ -28,7 +28,7 @@ _TOKEN = re.compile(
 
 
 class Pattern:
-    """A compiled regular expression whose searches have a time limit. `groups` is its number of groups."""
+    """A compiled regular expression whose searches raise MetricError if their time runs out."""
 
     def __init__(self, text: str, ignore_case: bool = False) -> None:
         """Raises ValueError if the pattern is wrong or too large."""
@@ -37,11 +37,9 @@ class Pattern:
         self.groups: int = self._compiled.groups
 
     def search(self, text: str) -> Any:
-        """Returns the first match, or None. Raises MetricError if the time runs out."""
         return self._timed(self._compiled.search, text)
 
     def findall(self, text: str) -> Any:
-        """Returns every match, as `re.findall` does. Raises MetricError if the time runs out."""
         return self._timed(self._compiled.findall, text)
 
     def _timed(self, method: Callable[..., Any], text: str) -> Any:

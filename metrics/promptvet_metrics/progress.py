@@ -64,12 +64,10 @@ class Progress(Metric, frozen=True):
         return fields_in(self.value) if isinstance(self.value, str) else []
 
     def identity(self) -> Any:
-        """Returns this metric's identity, and that of each shared checkpoint."""
         checkpoints = self._shared_checkpoints or {}
         return [super().identity(), [checkpoint.identity() for checkpoint in checkpoints.values()]]
 
     def description(self) -> Any:
-        """Returns this metric's description, and that of each shared checkpoint."""
         checkpoints = self._shared_checkpoints or {}
         return [super().description(), [checkpoint.description() for checkpoint in checkpoints.values()]]
 
@@ -81,18 +79,15 @@ class Progress(Metric, frozen=True):
         return {name: checkpoint for name, checkpoint in checkpoints.items() if checkpoint.applies(case)}
 
     def applies(self, case: Case) -> bool:
-        """Returns whether any shared checkpoint applies to the case, or else whether the case supplies checkpoints."""
         if self._shared_checkpoints:
             return any(checkpoint.applies(case) for checkpoint in self._shared_checkpoints.values())
         return super().applies(case)
 
     def check(self, case: Case) -> None:
-        """Raises ValueError if a checkpoint cannot use what the case supplies."""
         for checkpoint in self.inner(case).values():
             checkpoint.check(case)
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
-        """Returns the share of the checkpoints that pass, or None if the metric does not apply."""
         if not self.applies(case):
             return None
         counted = 0
@@ -137,7 +132,6 @@ class Corrected(Metric, frozen=True):
     weight: float = Field(default=0, ge=0, allow_inf_nan=False)
 
     def fields(self) -> list[str]:
-        """Returns the field that holds the user's correction."""
         return ["correction"]
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> None:

@@ -96,7 +96,6 @@ _NO_CLAIM = re.compile(
 
 
 def _checked_rubric_name(name: str) -> str:
-    """Returns the name if a ready-made rubric has it. Raises ValueError if none does."""
     if name not in RUBRICS:
         close = get_close_matches(name, RUBRICS, n=1)
         advice = f'Did you mean "{close[0]}"?' if close else f"Write your own in `value`, or use: {', '.join(RUBRICS)}"
@@ -134,7 +133,6 @@ class LlmRubric(Judged, frozen=True):
         return not self.rubric or "value" in self.model_fields_set
 
     def prepare(self, value: Any) -> str:
-        """Returns the rubric's text. Raises ValueError for a list or an object."""
         if isinstance(value, (list, Mapping)):
             raise ValueError("llm-rubric takes one text. Quote it, or for a list use checklist")
         return normal(value)
@@ -148,7 +146,6 @@ class LlmRubric(Judged, frozen=True):
         return [{"input": example.input, "output": example.output, "reasoning": reasoning, "verdict": example.verdict}]
 
     def format_examples(self) -> FewShotExamples:
-        """Returns one failing and one passing example of the format."""
         asked = {"rubric": "The answer is correct.", "input": "What is 2 + 2?"}
         right, wrong = ("solved", "failed") if self.rubric == "outcome" else ("pass", "fail")
         return [
@@ -157,7 +154,6 @@ class LlmRubric(Judged, frozen=True):
         ]
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        """Returns the judge's verdict as a score, with the judge's own words as the reason."""
         from promptvet_metrics import judge_forms as forms
 
         texts = [ready_made(self.rubric, case)] if self.rubric else []
@@ -172,11 +168,9 @@ class Checklist(Judged, frozen=True):
     """`checklist`: the share of the questions or statements in `value` to which a judge says yes."""
 
     def prepare(self, value: Any) -> list[str]:
-        """Returns the questions."""
         return as_phrases(value)
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        """Returns the share of the questions that the judge answers with yes."""
         from promptvet_metrics import judge_forms as forms
 
         questions = self.wanted(case)
@@ -203,7 +197,6 @@ class Faithfulness(Judged, frozen=True):
     value: None = None
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        """Returns the share of the claims that the judge finds supported, or 1 if there are none."""
         from promptvet_metrics import judge_forms as forms
 
         context = self.evidence(case, transcript) or "(none)"
@@ -241,7 +234,6 @@ class Scale(Judged, frozen=True):
     threshold: Share = 0.75
 
     def prepare(self, value: Any) -> list[Axis]:
-        """Returns the axes: the qualities to rate. Raises ValueError if one is malformed, or all have weight 0."""
         value = from_cell(value)
         if isinstance(value, Mapping):
             value = [{"name": name, **_axis_options(axis)} for name, axis in value.items()]
@@ -258,7 +250,6 @@ class Scale(Judged, frozen=True):
         return axes
 
     def ask(self, judge: Judge, output: str, case: Case, transcript: Transcript) -> Score:
-        """Returns the weighted mean of the judge's ratings, scaled to run from 0 to 1."""
         from promptvet_metrics import judge_forms as forms
 
         axes: list[Axis] = self.wanted(case)
@@ -292,7 +283,6 @@ class Pairwise(Judged, frozen=True):
 
     @property
     def takes_value(self) -> bool:
-        """Whether the other answer is the reference in `value`."""
         return self.against == "reference"
 
     def targets(self, transcript: Transcript) -> list[Any]:
@@ -300,7 +290,6 @@ class Pairwise(Judged, frozen=True):
         return [read(transcript, self.of)]
 
     def fields(self) -> list[str]:
-        """Returns the names of the placeholders in `value` and `criteria`."""
         return [*super().fields(), *fields_in(self.criteria)]
 
     def as_few_shot(self, example: JudgeExample) -> FewShotExamples:
@@ -325,7 +314,6 @@ class Pairwise(Judged, frozen=True):
         ]
 
     def format_examples(self) -> FewShotExamples:
-        """Returns an example of the format, in both orders."""
         return self.as_few_shot(
             JudgeExample(input="What is 2 + 2?", output="4", against="5", verdict="pass", reason="It is 4.")
         )

@@ -1,8 +1,6 @@
 """Metrics that compare the output as text: by its characters, words, headings, final number or meaning.
 
-Each class is one `type` in an experiment file. In `measure`, `target` is the text to score, by default the agent's
-output. `self.wanted(case)` is the metric's `value` option, by default the case's expected answer. Texts are trimmed and
-put in Unicode's NFC form before they are compared.
+Texts are trimmed and put in Unicode's NFC form before they are compared.
 
     >>> metric = ContainsAll(type="contains-all", value=["refund", "14 days"])
     >>> score = metric.score(Case("1", "Can I return it?"), Transcript("Yes, for a full refund."))
@@ -74,7 +72,6 @@ class TextComparison(ValueMetric, frozen=True):
     ignore_case: bool = False
 
     def normal(self, value: Any) -> str:
-        """Returns a value as the text that this metric compares."""
         return normal(value, self.ignore_case)
 
 
@@ -82,7 +79,6 @@ class OneText(TextComparison, frozen=True):
     """A metric whose `value` is a single text."""
 
     def prepare(self, value: Any) -> Any:
-        """Returns the text. Raises ValueError for a list or an object."""
         if isinstance(value, (list, Mapping)):
             raise ValueError(f"{self.type} takes one text. Quote it, or for a list use a type such as contains-any")
         return normal(value)
@@ -92,11 +88,9 @@ class Phrases(TextComparison, frozen=True):
     """A metric whose `value` is a list of texts."""
 
     def prepare(self, value: Any) -> list[str]:
-        """Returns the texts. Raises ValueError if one is blank."""
         return as_phrases(value)
 
     def phrases_in(self, target: Any, phrases: list[str]) -> list[str]:
-        """Returns the phrases that the target contains."""
         text = self.normal(target)
         return [phrase for phrase in phrases if self.normal(phrase) in text]
 
@@ -107,7 +101,6 @@ class Equals(TextComparison, frozen=True):
     yes_or_no: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the target equals `value`, or any text in it if it is a list of texts."""
         wanted = self.wanted(case)
         parsed = from_cell(wanted)
         is_list_of_texts = isinstance(parsed, list) and all(isinstance(item, str) for item in parsed)
@@ -138,7 +131,6 @@ class OneOf(Phrases, frozen=True):
     yes_or_no: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the target equals any of the texts."""
         options = self.wanted(case)
         is_option = self.normal(target) in map(self.normal, options)
         kind = "metric.one_of" if is_option else "metric.not_one_of"
@@ -152,7 +144,6 @@ class StartsWith(OneText, frozen=True):
     checks_form: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the target starts with the text."""
         start = self.wanted(case)
         starts = self.normal(target).startswith(self.normal(start))
         kind = "metric.starts" if starts else "metric.does_not_start"
@@ -166,7 +157,6 @@ class Contains(OneText, frozen=True):
     searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the text is anywhere in the target."""
         phrase = self.wanted(case)
         if self.normal(phrase) in self.normal(target):
             return Score(1, Reason("metric.contains", items=phrase))
@@ -195,7 +185,6 @@ class ContainsAny(Phrases, frozen=True):
         return [item for item in self.value if not any(is_empty(case.get(name)) for name in fields_in(item))]
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if any of the texts is in the target."""
         phrases = self.wanted(case)
         if present := self.phrases_in(target, phrases):
             return Score(1, Reason("metric.contains", items=listed(present)))
@@ -208,7 +197,6 @@ class ContainsAll(Phrases, frozen=True):
     searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns the share of the texts that are in the target."""
         phrases = self.wanted(case)
         present = self.phrases_in(target, phrases)
         if missing := [phrase for phrase in phrases if phrase not in present]:
@@ -220,7 +208,6 @@ class TokenF1(OneText, frozen=True):
     """`token-f1`: the F1 of the words shared with `value`, or of the characters in Chinese, Japanese and Thai."""
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns the F1 score of the target's words against those of `value`."""
         given = self._tokens(target)
         wanted = self._tokens(self.wanted(case))
         f1 = 2 * (given & wanted).total() / (given.total() + wanted.total())
@@ -243,17 +230,14 @@ class Regex(TextComparison, frozen=True):
     yes_or_no: ClassVar[bool] = True
 
     def wanted(self, case: Case) -> Any:
-        """Returns the pattern for the case. A field inside a longer pattern is matched literally."""
         return self.prepare(fill(self.value, case, escape=re.escape))
 
     def prepare(self, value: Any) -> Pattern:
-        """Returns the compiled pattern. Raises ValueError if it is wrong or too large."""
         if isinstance(value, (list, Mapping)):
             raise ValueError("regex takes one pattern. Put it in single quotes")
         return compile_pattern(as_text(value), self.ignore_case)
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the pattern is found in the target. Raises MetricError if the search times out."""
         pattern = self.wanted(case)
         if match := pattern.search(normal(target)):
             return Score(1, Reason("metric.matches", found=excerpt(match[0]), pattern=pattern.text))
@@ -287,7 +271,6 @@ class Length(Metric, frozen=True):
         return targets if self.inverted else [max(targets, key=lambda target: len(normal(target)))]
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the trimmed target's length is within the limits."""
         length = len(normal(target))
         if length < self.min:
             return Score(0, Reason("metric.too_short", length=length, least=self.min))
@@ -300,7 +283,6 @@ class Sections(Phrases, frozen=True):
     """`sections`: the share of the listed Markdown headings that are present, at any level and with any numbering."""
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns the share of the expected headings that the target has, with or without numbering."""
         wanted = self.wanted(case)
         present = set()
         for heading in _headings(normal(target)):
@@ -333,7 +315,6 @@ class Number(ValueMetric, frozen=True):
         return numbers[0]
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the target's answer is close enough. That is its boxed number, or else its last one."""
         wanted = self.wanted(case)
         tolerance = Decimal(str(self.tolerance))
         goal = f"{written(wanted[0])} ± {written(tolerance)}" if tolerance else written(wanted[0])
@@ -362,13 +343,11 @@ class Similar(ValueMetric, frozen=True):
     threshold: Share = 0.8
 
     def prepare(self, value: Any) -> list[str]:
-        """Returns the texts to compare with."""
         if isinstance(value, Mapping) or from_cell(value) == []:
             raise ValueError("similar takes a text, or a list of texts. Give one")
         return as_phrases(value) if isinstance(from_cell(value), list) else [normal(value)]
 
     def assess(self, target: Any, case: Case, transcript: Transcript, judges: Judges | None, attempt: int) -> Score:
-        """Returns the highest cosine similarity, from 0 to 1. Raises MetricError without an embedder."""
         if not judges or not judges.cosines:
             raise MetricError("similar needs an embedder. Give the judges their `cosines`")
         wanted = self.wanted(case)

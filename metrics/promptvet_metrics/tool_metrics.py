@@ -1,12 +1,9 @@
 """Metrics of how an agent reached its answer. There are two groups: tool use, and then limits on resources.
 
-    procedure: {type: tool-trajectory, mode: in-order, value: [search_order, issue_refund]}
-    never_deletes: {type: not-calls-tool, value: [delete_account]}
-    right_args: {type: tool-args, value: [{name: get_price, args: {product: lamp}}]}
-    fast: {type: latency, max: 2000}
-
-Most tool metrics implement `measure_calls`, which gets the calls that the agent made, as `tool_calls.py` extracts them.
-`self.wanted(case)` is the metric's `value` option, filled in from the test case and parsed by `prepare`.
+procedure: {type: tool-trajectory, mode: in-order, value: [search_order, issue_refund]}
+never_deletes: {type: not-calls-tool, value: [delete_account]}
+right_args: {type: tool-args, value: [{name: get_price, args: {product: lamp}}]}
+fast: {type: latency, max: 2000}
 """
 
 import re
@@ -59,7 +56,6 @@ class ExpectingCalls(ToolMetric, ValueMetric, frozen=True):
     """A metric whose `value` is the expected tool calls."""
 
     def prepare(self, value: Any) -> Any:
-        """Returns the expected calls. Raises ValueError if one is malformed."""
         return expected_calls(value)
 
 
@@ -78,7 +74,6 @@ class ToolTrajectory(ExpectingCalls, frozen=True):
     args: Strictness = "exact"
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the calls match the expected ones in this `mode`."""
         expected: list[ExpectedCall] = self.wanted(case)
         # First match the calls in any order. The order is checked only if nothing is missing or unexpected.
         pairs = best_pairing(expected, calls, lambda wanted, call: wanted.accepts(call, self.args))
@@ -117,7 +112,6 @@ class CallsTool(ExpectingCalls, frozen=True):
     args: Strictness = "subset"
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if any call matches any of the expected ones."""
         expected = {str(wanted): wanted for wanted in self.wanted(case)}
         called = [text for text, wanted in expected.items() if any(wanted.accepts(call, self.args) for call in calls)]
         if called:
@@ -131,7 +125,6 @@ class ToolSelection(ExpectingCalls, frozen=True):
     """`tool-selection`: the F1 of the called names against the expected ones. It is 1 if both are empty."""
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        """Returns the F1 score of the called tools' names against the expected ones."""
         called = Counter(call.name for call in calls)
         wanted = Counter(call.name for call in self.wanted(case))
         if called == wanted:
@@ -144,7 +137,6 @@ class ToolArgs(ExpectingCalls, frozen=True):
     """`tool-args`: the share of expected arguments that are right, with each call paired to its closest."""
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        """Returns the share of the expected arguments that are right, in the best pairing of the calls."""
         expected: list[ExpectedCall] = [wanted for wanted in self.wanted(case) if wanted.args]
 
         def worth(wanted: ExpectedCall, call: ToolCall) -> float:
@@ -181,7 +173,6 @@ class Efficiency(ExpectingCalls, frozen=True):
         return len(expected_calls(value))
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        """Returns the needed calls as a share of those that were made, and at most 1."""
         needed = self.wanted(case)
         share = needed / len(calls) if len(calls) > needed else 1
         return Score(share, Reason("metric.efficiency", made=len(calls), needed=needed, calls=_names_in_order(calls)))
@@ -206,7 +197,6 @@ class ToolSchema(ToolMetric, ValueMetric, frozen=True):
         return {tool["name"]: schema_validator(tool.get("parameters") or {}) for tool in tools}
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        """Returns the share of the calls that are valid."""
         validators = self.wanted(case) if self.value is not None else self.prepare(transcript.tools)
         objections = [objection(call, validators or {}) for call in calls]
         if faults := [fault for fault in objections if fault]:
@@ -223,7 +213,6 @@ class ToolResultUsed(Phrases, frozen=True):
     searches_text: ClassVar[bool] = True
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns the share of the items that the target repeats, among those that a tool returned."""
         results = [call.content for call in all_calls_in(transcript.messages) if call.result and not call.failed]
         returned = {}
         for name in self.wanted(case):
@@ -272,17 +261,14 @@ class Recovery(ToolMetric, ValueMetric, frozen=True):
     value: Any = None
 
     def prepare(self, value: Any) -> list[str] | None:
-        """Returns the names of the alternative tools, or None if any will do."""
         return None if value is None else as_phrases(value)
 
     def score(self, case: Case, transcript: Transcript, judges: Judges | None = None, attempt: int = 0) -> Score | None:
-        """Returns the score, or None if no call failed."""
         if not any(call.failed for call in all_calls_in(transcript.messages)):
             return None
         return super().score(case, transcript, judges, attempt)
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
-        """Returns the share of the failed calls that the agent recovered from."""
         alternatives = self.wanted(case)
         failed = [call for call in calls if call.failed]
         succeeded = [call for call in calls if call.result and not call.failed]
@@ -370,7 +356,6 @@ class Cap(Metric, frozen=True):
         raise NotImplementedError
 
     def measure(self, target: Any, case: Case, transcript: Transcript) -> Score:
-        """Returns 1 if the amount is within the limit. Raises ValueError if it is unknown."""
         amount = self.amount(transcript)
         if amount is None:
             raise ValueError(f"the reply does not say how many {self.unit} it took. {self.if_unknown}")
@@ -385,7 +370,6 @@ class Latency(Cap, frozen=True):
     if_unknown: ClassVar[str] = "Give the transcript its `latency_ms`"
 
     def amount(self, transcript: Transcript) -> float | None:
-        """Returns the milliseconds taken."""
         return transcript.latency_ms
 
 
@@ -396,7 +380,6 @@ class Tokens(Cap, frozen=True):
     reason_kind: ClassVar[str] = "metric.tokens"
 
     def amount(self, transcript: Transcript) -> float | None:
-        """Returns the input and output tokens together."""
         if transcript.input_tokens is None or transcript.output_tokens is None:
             return None
         return transcript.input_tokens + transcript.output_tokens
@@ -409,7 +392,6 @@ class Cost(Cap, frozen=True):
     reason_kind: ClassVar[str] = "metric.usd"
 
     def amount(self, transcript: Transcript) -> float | None:
-        """Returns the cost in US dollars."""
         return transcript.usd
 
 
@@ -420,5 +402,4 @@ class Steps(Cap, frozen=True):
     reason_kind: ClassVar[str] = "metric.steps"
 
     def amount(self, transcript: Transcript) -> float | None:
-        """Returns the number of tool calls."""
         return len(all_calls_in(transcript.messages))

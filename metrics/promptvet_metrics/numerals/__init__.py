@@ -18,15 +18,11 @@ from enum import IntEnum
 
 from promptvet_metrics.numerals.chinese import chinese_in_figures
 from promptvet_metrics.numerals.english import english_in_figures
-from promptvet_metrics.numerals.figures import (
-    CURRENCY,
-    FIGURE,
-    with_narrow_commas,
-    with_other_marks,
-    without_separators,
-)
+from promptvet_metrics.numerals.figures import CURRENCY, FIGURE, with_other_marks, without_separators
 from promptvet_metrics.numerals.formulas import SLASHED, evaluate_math, without_latex
 
+# Between full-width digits, a comma is never punctuation.
+_WIDE_COMMA = re.compile(r"(?<=[０-９])，(?=[０-９]{3})")
 _NARROW = str.maketrans("０１２３４５６７８９．％＄￥￡／−－–﹣‐‑", "0123456789.%$¥£/------")
 # Straight after an amount, a hyphen makes a range: 3-5, 10%-20%, 3元-5元.
 _MINUS = r"(?<![\dA-Za-z)%-])(?<!\d[元块天年月日号个岁度米℃])-"
@@ -80,7 +76,7 @@ def numbers_in(text: str, lone: Lone = Lone.NONE, *, apart: bool = False) -> lis
         >>> numbers_in("2^3"), numbers_in("2^3", apart=True)
         ([Decimal('8')], [Decimal('2'), Decimal('3')])
     """
-    text = _EMPHASIS.sub("", with_narrow_commas(text)).translate(_NARROW)
+    text = _EMPHASIS.sub("", _WIDE_COMMA.sub(",", text)).translate(_NARROW)
     text = without_latex(text)
     text = without_separators(text, apart)
     text = evaluate_math(text, apart)

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from promptvet_metrics.numerals.figures import FIGURE, replacement
+from promptvet_metrics.numerals.figures import FIGURE, Rewrites, replacement
 
 _DIGITS = str.maketrans("零一二三四五六七八九", "0123456789")
 _CHINESE_SCALES = {"亿": 10**8, "万": 10**4, "千": 1000, "百": 100, "十": 10}
@@ -30,20 +30,17 @@ _LOOK_ALIKES = re.compile(
     # After a figure or a scale, 两 is the weight.
     r"|(?<=[\d十])两(?![百千万亿])|百(?=分[比点位率制号])"
 )
-_CHINESE_REWRITES = [
-    (re.compile(pattern), rewritten)
-    for pattern, rewritten in [
-        # 参 and ○ as variants of the digits 三 and 零.
-        (r"[参參](?=[十百千万亿])|(?<=[十百千万零])[参參](?=[元角分])", "三"),
-        (rf"(?<={_ANY_DIGIT})[○Ｏ]", "零"),
-        # The discount 8.5折 is also written 85折.
-        (r"(?<!\d)(\d)\.(\d) ?折", r"\1\2折"),
-        # An implied "one": 百元 is 一百元.
-        (rf"(?<![ 几数多余]){_NOT_AFTER_NUMERAL}([百千万][元块])|(?<=百分之)(百)", r"一\1\2"),
-        # Filler before a scale: 三十多万, 两个亿.
-        (rf"(?<=[\d十百千]) ?[多余](?=[万亿])|(?:(?<=[\d十百千])|(?<={_DIGIT})) ?个(?=亿)", ""),
-    ]
-]
+_CHINESE_REWRITES = Rewrites(
+    # 参 and ○ as variants of the digits 三 and 零.
+    (r"[参參](?=[十百千万亿])|(?<=[十百千万零])[参參](?=[元角分])", "三"),
+    (rf"(?<={_ANY_DIGIT})[○Ｏ]", "零"),
+    # The discount 8.5折 is also written 85折.
+    (r"(?<!\d)(\d)\.(\d) ?折", r"\1\2折"),
+    # An implied "one": 百元 is 一百元.
+    (rf"(?<![ 几数多余]){_NOT_AFTER_NUMERAL}([百千万][元块])|(?<=百分之)(百)", r"一\1\2"),
+    # Filler before a scale: 三十多万, 两个亿.
+    (rf"(?<=[\d十百千]) ?[多余](?=[万亿])|(?:(?<=[\d十百千])|(?<={_DIGIT})) ?个(?=亿)", ""),
+)
 # 千 starts a unit in 5千米, 十五千米 and 五千克. It is a thousand in 两千米 and 一万二千克.
 _KILO = re.compile(r"千(?=[米克瓦卡焦帕赫伏])")
 _THOUSANDS = re.compile(rf"(?:(?:{_NOT_AFTER_NUMERAL}(?<!点){_DIGIT}(?=千米))|[万亿]零?[\d一二三四五六七八九])(?=千)")
@@ -98,8 +95,7 @@ def chinese_in_figures(text: str, min_alone: int, apart: bool) -> str:
     text = _HALF.sub(lambda match: replacement(Decimal("0.5"), match), text)
     if not min_alone:
         text = _LONE_HALF.sub(lambda match: replacement(Decimal("0.5"), match), text)
-    for pattern, rewritten in _CHINESE_REWRITES:
-        text = pattern.sub(rewritten, text)
+    text = _CHINESE_REWRITES.apply(text)
     text = _SPACED.sub(lambda match: match[0].replace(" ", ""), text)
     thousands = set() if apart else {match.end() for match in _THOUSANDS.finditer(text)}
     text = _KILO.sub(lambda match: "千" if match.start() in thousands else "…", text)

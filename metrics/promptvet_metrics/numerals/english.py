@@ -4,7 +4,7 @@ import math
 import re
 from decimal import Decimal
 
-from promptvet_metrics.numerals.figures import FIGURE, replacement
+from promptvet_metrics.numerals.figures import FIGURE, Rewrites, replacement
 
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALE = "|".join(_SCALES)
@@ -35,20 +35,17 @@ _BEFORE_PERIOD = re.compile(r"(?:…|\b(?:the|other|last|past|next|each|per|this
 _DOLLARS_AND_CENTS = re.compile(r"(?<![\d.])(\d+) (?:dollar|euro)s?,? (?:and )?(\d\d?) cents?")
 # A scale that the last rewrite below has marked with "_", as in "one point five _million".
 _HELD_SCALE = re.compile(r"(?<= )_([mb]illion)")
-_ENGLISH_REWRITES = [
-    (re.compile(pattern), rewritten)
-    for pattern, rewritten in [
-        # These ordinals are usually not numbers. The next rewrites expand 5k, $5M and $5bn.
-        (r"(?i:\b(?:first|second)\b)", "…"),
-        (r"(?<=\d)k\b", " thousand"),
-        (r"([$¥€£][\d.]+) ?K\b", r"\1 thousand"),
-        (r"([$¥€£][\d.]+)(?:m| ?M)\b", r"\1 million"),
-        (r"([$¥€£][\d.]+) ?(?:B|bn)\b", r"\1 billion"),
-        (r"(?<![\d.])(0\.\d+) of an? (?=[mb]illion|thousand)", r"\1 "),
-        # Keeps the scale a word until the decimal before it is in figures.
-        (r"(point(?: [a-z]{3,5}){1,3}) ([mb]illion)", r"\1 _\2"),
-    ]
-]
+_ENGLISH_REWRITES = Rewrites(
+    # These ordinals are usually not numbers. The next rewrites expand 5k, $5M and $5bn.
+    (r"(?i:\b(?:first|second)\b)", "…"),
+    (r"(?<=\d)k\b", " thousand"),
+    (r"([$¥€£][\d.]+) ?K\b", r"\1 thousand"),
+    (r"([$¥€£][\d.]+)(?:m| ?M)\b", r"\1 million"),
+    (r"([$¥€£][\d.]+) ?(?:B|bn)\b", r"\1 billion"),
+    (r"(?<![\d.])(0\.\d+) of an? (?=[mb]illion|thousand)", r"\1 "),
+    # Keeps the scale a word until the decimal before it is in figures.
+    (r"(point(?: [a-z]{3,5}){1,3}) ([mb]illion)", r"\1 _\2"),
+)
 
 
 def english_in_figures(text: str, min_alone: int, apart: bool) -> str:
@@ -56,8 +53,7 @@ def english_in_figures(text: str, min_alone: int, apart: bool) -> str:
     # Imported late, since few experiments read numbers.
     from text_to_num import alpha2digit
 
-    for pattern, rewritten in _ENGLISH_REWRITES:
-        text = pattern.sub(rewritten, text)
+    text = _ENGLISH_REWRITES.apply(text)
     text = _apply_scales(text)
     if _DENOMINATOR.search(text):
         text = _FRACTION.sub(lambda match: _fraction_as_figure(match, min_alone, apart), text)

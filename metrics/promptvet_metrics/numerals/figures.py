@@ -10,7 +10,6 @@ CURRENCY = r"(?:(?:US|HK|NT|CN|[ACS])?[$¥€£₹₩]|USD|RMB|CNY|EUR|GBP|JPY|H
 # How many characters before a text such as 42，399 are read to decide whether it is one number or two.
 CONTEXT_CHARS = 24
 
-_WIDE_COMMA = re.compile(r"(?<=[０-９])，(?=[０-９]{3})")
 _NO_BREAK = "[\u00a0\u2007\u2008\u2009\u200a\u202f]"
 # Digits that are surely one number: 1,280, 1'280, or India's ₹1,23,456. Straight after a comma, 100,200 is left
 # alone, as two cells of a table.
@@ -54,9 +53,16 @@ _AFTER_AMOUNT = re.compile(
 _AFTER_MEASURE = re.compile(r" ?(?:[%°]|(?:[kcm]?[gml]|kWh|hours?|percent|[Ee]uros?|[mb]illion)\b)")
 
 
-def with_narrow_commas(text: str) -> str:
-    """Returns the text with ASCII commas between full-width digits, where a comma is never punctuation."""
-    return _WIDE_COMMA.sub(",", text)
+class Rewrites:
+    """Pairs of a pattern and its replacement, to apply in order."""
+
+    def __init__(self, *rules: tuple[str, str]) -> None:
+        self._rules = [(re.compile(pattern), rewritten) for pattern, rewritten in rules]
+
+    def apply(self, text: str) -> str:
+        for pattern, rewritten in self._rules:
+            text = pattern.sub(rewritten, text)
+        return text
 
 
 def with_other_marks(text: str) -> str:

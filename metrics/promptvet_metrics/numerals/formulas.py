@@ -4,7 +4,7 @@ import re
 import unicodedata
 from decimal import Decimal
 
-from promptvet_metrics.numerals.figures import FIGURE, replacement
+from promptvet_metrics.numerals.figures import FIGURE, Rewrites, replacement
 
 MAX_NESTING = 5
 THIN_SPACE = "\u2009"
@@ -17,38 +17,32 @@ _STYLED = re.compile(
     r"|(?:text)?color *\{\w+\}) *\{([^{}]*)\}"
 )
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
-_LATEX_REWRITES = [
-    (re.compile(pattern), rewritten)
-    for pattern, rewritten in [
-        # Braces round a separator, as in 12{,}400, and commands that only affect layout.
-        (r"(?<![a-z])\{([,.-])\}", r"\1"),
-        (r"\{，\}", ","),
-        (r"\\!|\\(?:left|right|displaystyle)\b", ""),
-        # Spacing between digits groups them, as in 12\,400. After a minus it is dropped, and elsewhere it is a space.
-        (r"(?<=\d)(,?) ?(?:\\[,;: ]|\\thinspace|\{\\,\}) ?(?=\d)", rf"\1{THIN_SPACE}"),
-        (r"(?<=\d)~(?=0\d\d(?!\d))", THIN_SPACE),
-        (r"(?<![\w)}\s,;:])(?<!\\)( ?)-(?:\\[,;: ])+(?=\d)", r"\1-"),
-        (r"\\[,;: ]|\\q?quad\b|\\thinspace|\\[()\[\]]", " "),
-        # Each symbol and operator is reduced to one spelling.
-        (r"\\([$%])", r"\1"),
-        (r"\\(?:text)?(?:yen|dollar|euro|pounds|sterling)(?![a-z])(?:\{\})? ?", "$"),
-        (r"\\[dtc]frac", r"\\frac"),
-        (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
-        (r"\\(?:times|cdot)(?![a-z])", "×"),
-        (r"\\(?:approx|sim|[lg]eq?|to)(?![a-z])", "="),
-    ]
-]
-_REWRITES_AFTER_STYLES = [
-    (re.compile(pattern), rewritten)
-    for pattern, rewritten in [
-        (r"(?<=[\d-]) {2,}", " "),
-        # A unit's power and a variable's index are no amounts: cm^2, x_1.
-        (r"(?<=[A-Za-z米])(?:\^(?:\{-?\d\}|-?\d(?!\d))|_\{\d+\})|(?<=\b[A-Za-z])_\d(?!\d)", " "),
-        (r"(?<=[={(])( ?)- (?=[\d$\\])", r"\1-"),
-        # The dollars that close a formula, between a figure and its scale.
-        (r"(?<=\d)\$(?= ?(?:[万亿]|[mb]illion))", ""),
-    ]
-]
+_LATEX_REWRITES = Rewrites(
+    # Braces round a separator, as in 12{,}400, and commands that only affect layout.
+    (r"(?<![a-z])\{([,.-])\}", r"\1"),
+    (r"\{，\}", ","),
+    (r"\\!|\\(?:left|right|displaystyle)\b", ""),
+    # Spacing between digits groups them, as in 12\,400. After a minus it is dropped, and elsewhere it is a space.
+    (r"(?<=\d)(,?) ?(?:\\[,;: ]|\\thinspace|\{\\,\}) ?(?=\d)", rf"\1{THIN_SPACE}"),
+    (r"(?<=\d)~(?=0\d\d(?!\d))", THIN_SPACE),
+    (r"(?<![\w)}\s,;:])(?<!\\)( ?)-(?:\\[,;: ])+(?=\d)", r"\1-"),
+    (r"\\[,;: ]|\\q?quad\b|\\thinspace|\\[()\[\]]", " "),
+    # Each symbol and operator is reduced to one spelling.
+    (r"\\([$%])", r"\1"),
+    (r"\\(?:text)?(?:yen|dollar|euro|pounds|sterling)(?![a-z])(?:\{\})? ?", "$"),
+    (r"\\[dtc]frac", r"\\frac"),
+    (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+    (r"\\(?:times|cdot)(?![a-z])", "×"),
+    (r"\\(?:approx|sim|[lg]eq?|to)(?![a-z])", "="),
+)
+_REWRITES_AFTER_STYLES = Rewrites(
+    (r"(?<=[\d-]) {2,}", " "),
+    # A unit's power and a variable's index are no amounts: cm^2, x_1.
+    (r"(?<=[A-Za-z米])(?:\^(?:\{-?\d\}|-?\d(?!\d))|_\{\d+\})|(?<=\b[A-Za-z])_\d(?!\d)", " "),
+    (r"(?<=[={(])( ?)- (?=[\d$\\])", r"\1-"),
+    # The dollars that close a formula, between a figure and its scale.
+    (r"(?<=\d)\$(?= ?(?:[万亿]|[mb]illion))", ""),
+)
 _EXPONENT = r"(?:\^ ?(?:[{(] ?([-+]?\d\d?) ?[})]|([-+]?\d\d?)(?!\.?\d))|(⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]{1,2}))"
 _POWER_OF_TEN = re.compile(rf"({FIGURE}) ?[×x*·] ?10{_EXPONENT}")
 _POWER = re.compile(r"(?<![\d.])([1-9]\d{0,3})\^(?:\{(-?\d\d?)\}|(-?\d\d?)(?!\.?\d))")
@@ -75,13 +69,11 @@ def last_box(text: str) -> str:
 
 def without_latex(text: str) -> str:
     """Returns the text without the commands that only style or space a number."""
-    for pattern, rewritten in _LATEX_REWRITES:
-        text = pattern.sub(rewritten, text)
+    text = _LATEX_REWRITES.apply(text)
     for _ in range(MAX_NESTING):
         text = _STYLED.sub(r"\1", text)
     text = _BOX.sub(_unboxed, text)
-    for pattern, rewritten in _REWRITES_AFTER_STYLES:
-        text = pattern.sub(rewritten, text)
+    text = _REWRITES_AFTER_STYLES.apply(text)
     return text
 
 
