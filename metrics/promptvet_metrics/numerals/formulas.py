@@ -72,9 +72,7 @@ def without_latex(text: str) -> str:
     text = _LATEX_REWRITES.apply(text)
     for _ in range(MAX_NESTING):
         text = _STYLED.sub(r"\1", text)
-    text = _BOX.sub(_unboxed, text)
-    text = _REWRITES_AFTER_STYLES.apply(text)
-    return text
+    return _REWRITES_AFTER_STYLES.apply(_BOX.sub(_unboxed, text))
 
 
 def _unboxed(match: re.Match[str]) -> str:
