@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -44,7 +46,9 @@ def test_no_part_of_a_visible_run_has_a_hidden_cases_text(project):
         run = journal.run(result.run)
 
     def quoted(value):
-        return [number for number in range(100, 120) if f"ticket number {number}" in repr(value)]
+        # A record's repr is cut short, and its pickle has every field.
+        stored = pickle.dumps(value)
+        return [number for number in range(100, 120) if f"ticket number {number}".encode() in stored]
 
     assert (len(quoted(run)), quoted(run.visible()), quoted(run.final_attempts())) == (20, [110], [110])
 
