@@ -1,4 +1,4 @@
-from promptvet.outputs.report.case_list import answer_lines, data_sections, opening_message
+from promptvet.outputs.report.answers import answer_lines, data_sections, opening_message
 from promptvet.records import Attempt
 from support import tool_call
 
