@@ -15,7 +15,7 @@ log that continue one conversation are one group too.
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from operator import itemgetter
@@ -324,22 +324,6 @@ def observations(texts: Sequence[Case], groups: Mapping[str, str]) -> dict[str, 
         ids = [texts[position].id for position in positions]
         observation_by_id |= dict.fromkeys(ids, min(groups[case_id] for case_id in ids))
     return observation_by_id
-
-
-def disjoint_set(items: Iterable[Hashable]) -> Any:
-    """Returns SciPy's union-find structure, with each item in a set of its own."""
-    # Imported late: it takes a third of a second to load.
-    from scipy.cluster.hierarchy import DisjointSet
-
-    return DisjointSet(items)
-
-
-def sets_of(partition: Any) -> list[list[Any]]:
-    """Returns the sets of a `disjoint_set` in insertion order, which is the same in every process."""
-    members = defaultdict(list)
-    for item in partition:
-        members[partition[item]].append(item)
-    return list(members.values())
 
 
 def _near_positions(cases: Sequence[Case]) -> list[list[int]]:

@@ -19,7 +19,7 @@ from functools import cached_property
 from pathlib import Path
 
 from promptvet.cases.fields import DRAFT, is_generated, source_of, status_of
-from promptvet.cases.identity import CaseIdentity, disjoint_set, input_hash, sets_of
+from promptvet.cases.identity import CaseIdentity, input_hash
 from promptvet.cases.lock import Lock, open_lock, read_lock
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError
@@ -343,10 +343,13 @@ def _follow_near_duplicates(
     be drawn. New groups that nearly copy each other are merged first. A group that nearly copies a train case is in
     neither result, and so ends up in train.
     """
+    # Imported late: it takes a third of a second to load.
+    from scipy.cluster.hierarchy import DisjointSet
+
     group_index = {case.id: index for index, group in enumerate(groups) for case in group}
     ids_by_side = {"train": {case.id for case in train}, "holdout": {case.id for case in held_out}}
     max_joined = max(MIN_JOINED_CASES, (len(group_index) + len(train) + len(held_out)) * MAX_JOINED_SHARE)
-    partition = disjoint_set(range(len(groups)))
+    partition = DisjointSet(range(len(groups)))
     sides_near: defaultdict[int, set[str]] = defaultdict(set)
     for ids in near:
         indexes = [group_index[case_id] for case_id in ids if case_id in group_index]
@@ -366,7 +369,7 @@ def _follow_near_duplicates(
                 partition.merge(indexes[0], index)
     followers = []
     free_groups = []
-    for indexes in sets_of(partition):
+    for indexes in sorted(map(sorted, partition.subsets())):
         members = [case for index in indexes for case in groups[index]]
         sides = {side for index in indexes for side in sides_near[index]}
         if sides == {"holdout"}:
