@@ -140,3 +140,27 @@ def test_imported_similarities_are_scored_by_the_experiments_embedder(project, s
     cases = {"path": "imported.jsonl", "holdout": 0}
     project.configure(cases=cases, agent={"recorded": "output"}, embedder="main", model=None, metrics={})
     assert {case["input"]: case["passed"] for case in project.eval().json["cases"]} == {"q 1": True, "q 2": False}
+
+
+TEST = PLAIN | {"assert": [CONTAINS]}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.yaml", yaml.safe_dump([TEST])),
+        ("t.jsonl", json.dumps(TEST)),
+        ("t.json", json.dumps([TEST])),
+        ("t.csv", "question,vars,path,__expected\nplain,x,y,contains:a\n"),
+    ],
+)
+def test_a_test_keeps_its_assertions_in_every_format(imported, name, text):
+    (case,), left_out = imported([f"file://{name}"], {name: text})
+    assert (case["input"], case["metrics"], left_out) == ("plain", {"assert-contains": CONTAINS}, [])
+
+
+def test_a_list_of_tests_may_name_a_file_by_its_path(tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps([TEST]))
+    (tmp_path / "list.yaml").write_text("- path: t.json\n")
+    promptvet.import_cases(tmp_path / "list.yaml", source="promptfoo", out=tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["metrics"] == {"assert-contains": CONTAINS}

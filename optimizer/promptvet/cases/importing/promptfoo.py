@@ -24,6 +24,7 @@ from typing import Any
 from promptvet.cases.files import CaseFile, Row, case_file, has_known_format
 from promptvet.cases.importing.source import Fields, ImportedRow, container_place
 from promptvet.cases.reading import INPUT_NAMES, as_messages
+from promptvet.cases.tables import TableFile
 from promptvet.config.files import as_field, as_json, parse_yaml, read_text
 from promptvet.config.validation import read_metric
 from promptvet.errors import InputError, Problems
@@ -68,29 +69,30 @@ def read_tests(file: CaseFile) -> Iterator[Row]:
 def _tests_in(entry: Row, file: CaseFile, defaults: Fields) -> Iterator[Row]:
     """Yields the test that an entry is, or the tests in the files that it names."""
     name = entry.values
-    if isinstance(name, dict) and "path" in name and name.keys() <= {"path", "config"} and not entry.line:
+    is_table = isinstance(file, TableFile)
+    if isinstance(name, dict) and "path" in name and name.keys() <= {"path", "config"} and not is_table:
         name = name["path"]
     if not isinstance(name, str):
-        yield _with_defaults(entry, defaults, file.path.parent)
+        yield _with_defaults(entry, defaults, file)
         return
     pattern, _, sheet = name.removeprefix(FILE).partition("#")
     try:
         if "://" in pattern or not (has_known_format(Path(pattern)) or pattern.endswith("*")):
             raise InputError(Notice("importing.row_tests_elsewhere", name=name))
         for path in _files(pattern, file.path.parent):
-            rows = case_file(path, replace(file.layout, sheet=sheet or file.layout.sheet)).read()
-            yield from (_with_defaults(row, defaults, path.parent) for row in rows)
+            named = case_file(path, replace(file.layout, sheet=sheet or file.layout.sheet))
+            yield from (_with_defaults(row, defaults, named) for row in named.read())
     except InputError as error:
         yield Row(entry.place, error)
 
 
-def _with_defaults(row: Row, defaults: Fields, folder: Path) -> Row:
+def _with_defaults(row: Row, defaults: Fields, file: CaseFile) -> Row:
     """Returns the test in a row, merged with `defaultTest`. Its `ownVars` are those among which the input is."""
     if not isinstance(row.values, dict):
         return row
     try:
-        is_test = row.values.keys() & {"vars", "assert"} and not row.line
-        test = _with_vars_read(row.values if is_test else _test_from_table(row.values), folder)
+        is_test = row.values.keys() & {"vars", "assert"} and not isinstance(file, TableFile)
+        test = _with_vars_read(row.values if is_test else _test_from_table(row.values), file.path.parent)
         merged = {key: (defaults.get(key) or {}) | (test.get(key) or {}) for key in ("vars", "options", "metadata")}
         inherited = [] if as_json(merged["options"].get("disableDefaultAsserts")) else defaults.get("assert") or []
         own = {"assert": [*inherited, *(test.get("assert") or [])], "ownVars": list(test.get("vars") or merged["vars"])}
