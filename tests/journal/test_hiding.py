@@ -46,9 +46,7 @@ def test_no_part_of_a_visible_run_has_a_hidden_cases_text(project):
         run = journal.run(result.run)
 
     def quoted(value):
-        # A record's repr is cut short, and its pickle has every field.
-        stored = pickle.dumps(value)
-        return [number for number in range(100, 120) if f"ticket number {number}".encode() in stored]
+        return [number for number in range(100, 120) if f"ticket number {number}".encode() in pickle.dumps(value)]
 
     assert (len(quoted(run)), quoted(run.visible()), quoted(run.final_attempts())) == (20, [110], [110])
 
