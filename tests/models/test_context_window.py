@@ -26,6 +26,7 @@ def like_ollama(answer, window=4096):
         (SERVED, "word " * 9000, 4096, True),
         (SERVED, "word " * 9000, 2050, True),
         (SERVED, "退款" * 9000, 4000, True),
+        (SERVED, "退款" * 8000, 4000, False),
         (OLLAMA, "word " * 9000, 3100, True),
         (OLLAMA, "word " * 3600, 4096, True),
         (SERVED, "word " * 3600, 4096, False),

@@ -34,7 +34,9 @@ def was_cut(model: Model, messages: list[Message], reply: Transcript) -> bool:
     is_ollama = model.name.startswith("ollama") or ":11434" in provider.url
     if not is_ollama and not window * (1 - NEAR_SHARE) <= read <= window + EXACT_TOKENS:
         return False
-    fewest = sum(len(_TOKEN.findall(text_of(message))) for message in messages)
+    text = "\n".join(map(text_of, messages))
+    fewest = len(_TOKEN.findall(text))
     if abs(read - window) <= EXACT_TOKENS:
         return fewest > read or (is_ollama and read in (window - 1, window, window + 2))
-    return MARGIN * fewest > read
+    # Some gateways count no tokens, and report one for every four characters.
+    return MARGIN * (fewest if is_ollama else min(fewest, len(text) / 4)) > read
