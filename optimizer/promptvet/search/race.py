@@ -61,6 +61,14 @@ def race_cost(field: int, cases: int) -> int:
     return cost
 
 
+def must_fix_a_failure(task: Task, trial: Trial) -> bool:
+    """Returns whether a trial can win a race only by doing better on a case that the incumbent fails.
+
+    Rewrites and examples are made to fix failures, and seldom save cost. With `goal: cost`, any saving can win.
+    """
+    return task.settings.goal != "cost" and (bool(trial.insight) or trial.proposer == "examples")
+
+
 def case_order(task: Task, incumbent: Trial, field: Sequence[Trial], ranking: Ranking, random: Random) -> list[Case]:
     """Returns the incumbent's cases in the order in which one race scores them.
 
@@ -146,10 +154,11 @@ class Race:
         come_first = failed_ids == {case.id for case in self.order[: len(failed_ids)]}
         if not 0 < len(failed_ids) <= FAILURES_FIRST or not come_first:
             return field
-        fixers = [trial for trial in field if self.ranking.must_fix_a_failure(trial)]
+        fixers = [trial for trial in field if must_fix_a_failure(self.task, trial)]
         cases = self.order[: len(failed_ids)]
         self.scorer.score(fixers, cases)
-        losers = [trial for trial in fixers if self.ranking.rejection(trial, incumbent, [case.id for case in cases])]
+        ids = [case.id for case in cases]
+        losers = [trial for trial in fixers if self.ranking.rejection(trial, incumbent, ids, must_gain=True)]
         for trial in losers:
             why = Notice("trial.why_fixes_nothing", trial=incumbent.number, cases=len(cases))
             self.scorer.settle(trial, "dropped", self.ranking.veto_rejection(trial, incumbent, failed_ids) or why)
@@ -162,7 +171,7 @@ class Race:
         ids = [case.id for case in cases]
         survivors = []
         for trial in field:
-            why = self.ranking.rejection(trial, self.incumbent, ids)
+            why = self.ranking.rejection(trial, self.incumbent, ids, must_fix_a_failure(self.task, trial))
             if not why and self.needs_clear_lead and size == len(self.order):
                 lead = self.ranking.lead(trial, self.incumbent, ids)
                 if lead.gain < MIN_LEAD * lead.error_on_new_cases:
@@ -277,11 +286,7 @@ class Ablation:
             cases = self._order[:size]
             self._scorer.score([trial], cases)
             loss = self._loss(trial, cases)
-            # It may be an earlier rewrite or set of examples, which as a challenger would have had to gain.
-            pruned = (
-                replace(trial, proposer="prune", insight=None) if self._ranking.must_fix_a_failure(trial) else trial
-            )
-            why = self._ranking.rejection(pruned, self.best, [case.id for case in cases])
+            why = self._ranking.rejection(trial, self.best, [case.id for case in cases])
             if not why and loss.objective > 0:
                 why = Notice("trial.why_behind", loss=loss.objective, trial=self.best.number, cases=size)
             if why:

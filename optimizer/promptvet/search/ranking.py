@@ -105,13 +105,16 @@ class Ranking(ABC):
         trial_shortfall = self._shortfall(trial, incumbent, ids)
         return Rank(self.excess_violations(trial, ids), trial_shortfall, *self._cost_and_length(trial, ids))
 
-    def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
-        """Returns why the trial cannot replace the incumbent, or None. Mid-race, only a clear loss counts."""
+    def rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str], must_gain: bool = False) -> Notice | None:
+        """Returns why the trial cannot replace the incumbent, or None.
+
+        Mid-race, only a clear loss counts, unless the goal is quality and the trial `must_gain` on these cases.
+        """
         if why := self.veto_rejection(trial, incumbent, ids):
             return why
         if self._repairs_a_veto(trial, incumbent, ids):
             return None
-        return self._rejection_by_goal(trial, incumbent, ids)
+        return self._rejection_by_goal(trial, incumbent, ids, must_gain)
 
     def veto_rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
         """Returns the veto for which the trial cannot replace the incumbent, or None."""
@@ -126,10 +129,6 @@ class Ranking(ABC):
         if self._repairs_a_veto(trial, incumbent, trial.scored_ids):
             return Notice("trial.why_repairs", trial=incumbent.number, gain=gain)
         return self._why_it_wins_by_goal(trial, incumbent, gain)
-
-    @abstractmethod
-    def must_fix_a_failure(self, trial: Trial) -> bool:
-        """Returns whether the trial can win only by doing better on a case that the incumbent fails."""
 
     @abstractmethod
     def is_perfect(self, trial: Trial) -> bool:
@@ -150,7 +149,9 @@ class Ranking(ABC):
         """Returns `Rank.shortfall`."""
 
     @abstractmethod
-    def _rejection_by_goal(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+    def _rejection_by_goal(
+        self, trial: Trial, incumbent: Trial, ids: Collection[str], must_gain: bool
+    ) -> Notice | None:
         """Returns the `rejection` of a trial that the vetoes do not decide."""
 
     @abstractmethod
@@ -204,10 +205,6 @@ class QualityRanking(Ranking):
     wants_shorter_prompts = False
     resumes_paused_settings = False
 
-    def must_fix_a_failure(self, trial: Trial) -> bool:
-        """Returns True for a rewrite and for a set of examples, which are made to fix failures and seldom save cost."""
-        return bool(trial.insight) or trial.proposer == "examples"
-
     def is_perfect(self, trial: Trial) -> bool:
         """Returns whether the trial has the top objective and breaks no veto."""
         value = self._task.objective.value(list(trial.evaluation.results.values()))
@@ -226,17 +223,19 @@ class QualityRanking(Ranking):
     def _shortfall(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> float:
         return -self.lead(trial, incumbent, ids).gain
 
-    def _rejection_by_goal(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+    def _rejection_by_goal(
+        self, trial: Trial, incumbent: Trial, ids: Collection[str], must_gain: bool
+    ) -> Notice | None:
         """Rejects a trial that is over one standard error behind the incumbent.
 
         A fully scored trial must also beat the baseline, and wins a tie with the incumbent only if cheaper or shorter.
         """
-        if trial.insight and (why := self._rejection_on_blind_cases(trial, incumbent, ids)):
+        if must_gain and trial.insight and (why := self._rejection_on_blind_cases(trial, incumbent, ids)):
             return why
         lead = self.lead(trial, incumbent, ids)
         if lead.gain + lead.error_on_train < 0:
             return Notice("trial.why_behind", loss=-lead.gain, trial=incumbent.number, cases=len(ids))
-        if lead.gain <= 0 and self.must_fix_a_failure(trial):
+        if must_gain and lead.gain <= 0:
             return Notice("trial.why_no_better_on", trial=incumbent.number, cases=len(ids))
         if len(ids) != len(incumbent.scored_ids):
             return None
@@ -291,10 +290,6 @@ class CostRanking(Ranking):
     # A cheaper model may have only one trial, so bad luck on its first cases must not rule the model out.
     resumes_paused_settings = True
 
-    def must_fix_a_failure(self, trial: Trial) -> bool:
-        """Returns False: any trial can win by being cheaper."""
-        return False
-
     def is_perfect(self, trial: Trial) -> bool:
         """Returns False: another trial could always be cheaper."""
         return False
@@ -324,7 +319,9 @@ class CostRanking(Ranking):
     def _shortfall(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> float:
         return self._doubt(trial, ids)
 
-    def _rejection_by_goal(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
+    def _rejection_by_goal(
+        self, trial: Trial, incumbent: Trial, ids: Collection[str], must_gain: bool
+    ) -> Notice | None:
         """Rejects a trial with no real chance of confirmation, a lower chance than the incumbent's, or no saving."""
         trial_doubt = self._doubt(trial, ids, BENEFIT_OF_DOUBT)
         incumbent_doubt = self._doubt(incumbent, incumbent.scored_ids)

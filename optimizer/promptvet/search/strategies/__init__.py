@@ -41,7 +41,7 @@ class RandomExamples:
             if not trial:
                 continue
             scorer.score([trial], task.train)
-            if why_not := ranking.rejection(trial, scorer.best, trial.scored_ids):
+            if why_not := ranking.rejection(trial, scorer.best, trial.scored_ids, must_gain=True):
                 scorer.settle(trial, "dropped", why_not)
             else:
                 scorer.settle(trial, "kept", ranking.why_it_wins(trial, scorer.best))

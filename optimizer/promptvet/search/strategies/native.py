@@ -30,7 +30,7 @@ from promptvet.evaluation.objectives import failures_of
 from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext, examples, settings
 from promptvet.search.proposers.rewriting import MAX_GROUPS, InstructionWriter
-from promptvet.search.race import FIRST_RUNG, Ablation, Race, case_order, race_cost
+from promptvet.search.race import FIRST_RUNG, Ablation, Race, case_order, must_fix_a_failure, race_cost
 from promptvet.search.ranking import ranking_for
 from promptvet.search.recipe import Proposal, Recipe, Trial
 from promptvet.search.sampling import Opening
@@ -384,7 +384,8 @@ class _HillClimb:
         always_resumed = (GIVEN, SETTINGS) if ranking.resumes_paused_settings else (GIVEN,)
         ranks = {}
         for trial in self._scorer.trials:
-            if trial.state != "paused" or ranking.rejection(trial, incumbent, trial.scored_ids):
+            must_gain = must_fix_a_failure(self._task, trial)
+            if trial.state != "paused" or ranking.rejection(trial, incumbent, trial.scored_ids, must_gain):
                 continue
             rank = ranking.rank(trial, incumbent, trial.scored_ids)
             if trial.proposer in always_resumed or rank.beats(ranking.rank(incumbent, incumbent, trial.scored_ids)):
