@@ -1,6 +1,6 @@
 """Scripted proposers and agents for tests of the search."""
 
-from types import SimpleNamespace
+from copy import copy
 
 from promptvet.search.strategies import STRATEGIES
 from support import tickets
@@ -59,7 +59,8 @@ def requests_until_the_search_ends(server, monkeypatch, name="native"):
         finally:
             requests[:] = server.requests
 
-    wrapped = SimpleNamespace(run=run, min_scorings=strategy.min_scorings, opening=strategy.opening)
+    wrapped = copy(strategy)
+    wrapped.run = run
     monkeypatch.setitem(STRATEGIES, name, wrapped)
     return requests
 

@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +9,7 @@ from fakes import FakeRunner, numbered, proposal, scorer_for, task_for
 from promptvet.runs.journal.store import open_journal
 from promptvet.search.recipe import Proposal
 from promptvet.search.strategies import STRATEGIES
-from promptvet.search.strategy import Choice, run_search
+from promptvet.search.strategy import Choice, Strategy, run_search
 from searching import is_proposer, with_proposer
 from support import right_when
 
@@ -18,7 +17,11 @@ CASES = numbered(range(4))
 
 
 def strategy(run):
-    return SimpleNamespace(run=run, opening=None, min_scorings=lambda cases, variants: cases)
+    class Rogue(Strategy):
+        def run(self, task, scorer):
+            return run(task, scorer)
+
+    return Rogue()
 
 
 def search_with(run):

@@ -31,6 +31,7 @@ from promptvet.runs.session import Session
 from promptvet.runs.train_checks import added_cases, scorings_for_checks
 from promptvet.search.sampling import split_train
 from promptvet.search.strategies import strategy_for
+from promptvet.search.strategy import Strategy
 from promptvet.search.task import LOCAL_PROPOSER_TOKENS, PROPOSER_TOKENS
 from promptvet.stats import stratified
 from promptvet_metrics import Case, Transcript
@@ -191,7 +192,7 @@ def search_cases(experiment: Experiment) -> list[Case]:
     return sorted(shuffled, key=lambda case: case.id not in first_ids)[:MAX_SEARCH_CASES]
 
 
-def opening_cases(experiment: Experiment) -> list[Case]:
+def opening_cases(experiment: Experiment, strategy: Strategy) -> list[Case]:
     """Returns those of the `search_cases` that the baseline is scored on before the strategy starts.
 
     A sample saves calls only where a proposer model can learn from the rest. A veto must hold on every case, and the
@@ -200,7 +201,7 @@ def opening_cases(experiment: Experiment) -> list[Case]:
     settings = experiment.settings
     search = settings.search
     cases = search_cases(experiment)
-    opening = strategy_for(search).opening
+    opening = strategy.opening
     compares_settings = search.goal == "cost" or search.models or search.params or experiment.variants
     if not opening or not settings.proposer_model or experiment.scoring.vetoes or compares_settings:
         return cases
@@ -237,9 +238,10 @@ def proposer_tokens(settings: Settings) -> int:
 def min_search_calls(plan: Plan) -> int:
     """Returns the calls that cover the baseline, one round of search and the confirmation."""
     experiment = plan.experiment
-    train = len(opening_cases(experiment))
+    strategy = strategy_for(experiment.settings.search)
+    train = len(opening_cases(experiment, strategy))
     calls = calls_per_case(experiment.settings, experiment.scoring, experiment.cases.typical)
-    one_round = strategy_for(experiment.settings.search).min_scorings(train, len(experiment.variants))
+    one_round = strategy.min_scorings(train, len(experiment.variants))
     on_train = calls.with_rejudging * (train + one_round) + calls.to_judge_refusals(train)
     confirmation = confirmation_scorings(experiment, plan.claim.needs_gain) * calls.to_reserve(calls.with_rejudging)
     return math.ceil(on_train) + math.ceil(confirmation)

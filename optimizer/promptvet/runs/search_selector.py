@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from promptvet.cases.fields import steps_of, with_secret_goal
 from promptvet.cases.split import record_train_use
-from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError, OutOfBudget
 from promptvet.models.prices import pricing_of
@@ -43,10 +42,10 @@ from promptvet.runs.selectors import (
 from promptvet.runs.session import Session
 from promptvet.search.origins import origins_of
 from promptvet.search.proposers.pictures import SeeingProposer
-from promptvet.search.recipe import Proposal, Recipe, Trial
+from promptvet.search.recipe import Trial
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategies import strategy_for
-from promptvet.search.strategy import Choice, run_search
+from promptvet.search.strategies import FixedFinalist, strategy_for
+from promptvet.search.strategy import run_search
 from promptvet.search.task import Task, search_settings
 from promptvet.verdict.decision import Decision, without_finalist
 from promptvet_metrics import Case
@@ -80,7 +79,8 @@ class Search:
         experiment = plan.experiment
         runner = BudgetedRunner(session, plan.claim.needs_gain)
         finalist = session.run.finalist
-        cases = search_cases(experiment) if finalist else opening_cases(experiment)
+        strategy = FixedFinalist(finalist) if finalist else strategy_for(experiment.settings.search)
+        cases = opening_cases(experiment, strategy)
         (initial,) = runner.score([(experiment.baseline, cases)], phase="baseline")
         initial = _checked_baseline(session, runner, initial)
         warn_of(session, doubts.truncation(initial))
@@ -101,7 +101,6 @@ class Search:
         # A strategy may read a case, or show it as an example, without ever scoring it.
         record_train_use(task.train, experiment.cases, experiment.lock_path)
         scorer = Scorer(task, initial, runner, record, session.record_drop)
-        strategy = _AlreadyChosen(finalist) if finalist else strategy_for(experiment.settings.search)
         with rivals_may_fail(session, experiment.settings.searched_models, experiment.baseline) as rival_models:
             searched = run_search(strategy, task, scorer)
         _checked_baseline(session, runner, scorer.baseline.evaluation)
@@ -154,25 +153,6 @@ class Search:
         return replace(selection, unscored=unscored, example_blocks=blocks)
 
 
-@dataclass(frozen=True)
-class _AlreadyChosen:
-    """Stands in for the strategy of a run that has its `finalist` from an earlier release. Every reply is cached."""
-
-    finalist: Candidate
-    opening = None
-
-    def min_scorings(self, cases: int, variants: int) -> int:
-        return cases
-
-    def run(self, task: Task, scorer: Scorer) -> Choice:
-        change = Notice("trial.change_inherited")
-        proposal = Proposal(Recipe.of(self.finalist, task.syntax, task.origins), change)
-        if trial := scorer.admit("given", proposal, scorer.baseline):
-            scorer.score([trial], task.train)
-            scorer.settle(trial, "kept", Notice("trial.why_chosen"))
-        return Choice(scorer.best)
-
-
 def _checked_baseline(session: Session, runner: BudgetedRunner, baseline: Evaluation) -> Evaluation:
     """Returns the baseline's results. Raises EvaluationError if too many are errors.
 
@@ -209,6 +189,7 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         variants = {Notice("trial.change_inherited"): session.run.inherited, **variants}
     has_prices = all(pricing_of(settings.endpoint(alias)) for alias in settings.searched_models)
     places = experiment.source.parts
+    origins = origins_of(places, experiment.baseline.prompts, settings.syntax, settings.agent.is_own)
     ask_proposer = None
     if alias := settings.proposer_model:
         may_see = not reads_only_text(settings.endpoint(alias))
@@ -235,8 +216,9 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         proposer_tokens=proposer_tokens(settings),
         goal_field=settings.goal_field,
         places=places,
-        origins=origins_of(places, experiment.baseline.prompts, settings.syntax, settings.agent.is_own),
+        origins=origins,
         has_workspace=bool(settings.agent.workspace),
         group_of=experiment.cases.identity.group,
         steps_of=steps_of,
+        may_quote_cases=strategy_for(search).quotes_cases and search.examples > 0 and not origins,
     )

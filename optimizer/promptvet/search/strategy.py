@@ -5,10 +5,12 @@ on the held-out cases. `runs/search_selector.py` calls `run_search`. The functio
 Pareto front, the changes that led to the finalist, and the cases whose expected answers look wrong.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
+from promptvet.config.settings import Settings
 from promptvet.errors import OutOfBudget
 from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import failures_of
@@ -23,6 +25,9 @@ from promptvet.search.task import Task
 
 # Latencies within this ratio count as equal, as they vary from call to call.
 LATENCY_NOISE = 1.25
+# The share of the agent's calls whose prompt has few-shot examples, in a search that tries few sets of them, or many.
+SHARE_WITH_FEW_EXAMPLE_SETS = 0.15
+SHARE_WITH_MANY_EXAMPLE_SETS = 0.5
 
 
 @dataclass(frozen=True)
@@ -42,30 +47,67 @@ class Choice:
     remarks: Sequence[Notice] = ()
 
 
-class Strategy(Protocol):
+class Outline(NamedTuple):
+    """What is known of a search before it starts.
+
+    The baseline is first scored on so many `cases`. The user gives `variants` other prompts, there are `parts` main
+    parts to rewrite, and a prompt may show `examples`. The budget has `room` for so many scorings.
+    """
+
+    settings: Settings
+    cases: int
+    variants: int
+    parts: int
+    examples: int
+    room: float
+
+
+class Forecast(NamedTuple):
+    """What a strategy typically does, from which `validate` estimates its cost."""
+
+    scorings: float
+    """How often it scores a candidate other than the baseline on a case."""
+    proposals: float
+    """How often it asks the proposer model."""
+    example_share: float
+    """The share of the agent's calls whose prompt has few-shot examples."""
+    finalist_chance: float = 1
+    read_share: float = 1
+    """The share of the train cases that the proposer model reads."""
+    reads_answers: bool = True
+    """Whether it reads the agent's answers too."""
+
+
+class Strategy(ABC):
     """A search algorithm. `RandomExamples`, in `strategies/__init__.py`, is a short example.
 
     Its choices must depend only on the task, the seed and the scores, because `--resume` runs it again from the start.
     """
 
-    @property
-    def opening(self) -> Opening | None:
-        """The sample on which it needs the baseline scored before it starts, or None for every train case.
+    opening: Opening | None = None
+    """The sample on which it needs the baseline scored before it starts, or None for every train case.
 
-        It may be given more. With a veto it always is: a winner must keep that on every train case.
-        """
-        ...
+    It may be given more. With a veto it always is: a winner must keep that on every train case.
+    """
+    needs_proposer = False
+    """Whether it works through the proposer model, and so can only change the prompt, to raise the score."""
+    quotes_cases = False
+    """Whether it gives examples by having an instruction quote train cases."""
 
     def min_scorings(self, cases: int, variants: int) -> int:
         """Returns the smallest useful budget, in scorings (one candidate on one case), not counting the baseline's.
 
         `cases` is the number that the baseline is first scored on, and `variants` of the user's own prompts to try.
         """
-        ...
+        return cases
 
+    def forecast(self, outline: Outline) -> Forecast:
+        """Returns what it typically does. By default, it uses all its room, and never asks the proposer model."""
+        return Forecast(outline.room, proposals=0, example_share=SHARE_WITH_MANY_EXAMPLE_SETS)
+
+    @abstractmethod
     def run(self, task: Task, scorer: Scorer) -> Choice:
         """Searches, and returns the finalist. If OutOfBudget escapes, the trial kept last becomes the finalist."""
-        ...
 
 
 @dataclass(frozen=True)

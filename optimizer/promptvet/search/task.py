@@ -98,6 +98,8 @@ class Task:
     """Returns the name of a case's group. Related cases, such as copies, share one."""
     steps_of: Callable[[Case], Sequence[Case]] = lambda case: [case]
     """Returns the turns of a scripted conversation, each as a case. Any other case is its own one step."""
+    may_quote_cases: bool = False
+    """Whether an instruction may quote train cases, which is how some strategies give examples."""
 
     @cached_property
     def split(self) -> TrainSplit:
@@ -167,11 +169,6 @@ class Task:
         # A class label is no secret, however rare.
         labels = {passage for label in set(self.labels.values()) for passage in _quotable(label)}
         return {text: case_id for text, case_id in (rare | asked).items() if text not in labels}
-
-    @property
-    def may_quote_cases(self) -> bool:
-        """Whether an instruction may quote train cases. That is how GEPA gives examples, and its request invites it."""
-        return self.settings.strategy == "gepa" and self.settings.examples > 0 and not self.origins
 
     @property
     def max_chars(self) -> int:

@@ -17,17 +17,11 @@ from promptvet.evaluation.agents.python import agent_file
 from promptvet.models.backend import max_tokens
 from promptvet.models.prompt_cache import caches_if_asked, shared_texts
 from promptvet.models.token_bounds import output_limit
-from promptvet.runs.budget import (
-    opening_cases,
-    proposer_tokens,
-    search_cases,
-    typical_turns,
-)
+from promptvet.runs.budget import proposer_tokens, typical_turns
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import has_journal, open_journal
 from promptvet.runs.preflight.roles import ModelRole
-from promptvet.runs.preflight.search_size import examples_tried, prompt_parts, tries_many_example_sets
-from promptvet.search.sampling import BLIND_SHARE
+from promptvet.runs.preflight.search_size import TypicalSearch
 from promptvet_metrics import Transcript
 from promptvet_metrics.records import as_text
 
@@ -54,10 +48,6 @@ PROPOSER_THINKING_TOKENS = 1200
 PROPOSER_FINDINGS_TOKENS = 80
 ADDED_RULES_TOKENS = 60
 
-# The share of the agent's calls whose prompt has few-shot examples, in a search that tries few sets of them, or many.
-SHARE_WITH_FEW_EXAMPLE_SETS = 0.15
-SHARE_WITH_MANY_EXAMPLE_SETS = 0.5
-
 # With one of these metrics, an answer is about as long as the expected answer.
 EXACT_METRICS = ("equals", "one-of")
 # The models that think unless a parameter tells them not to.
@@ -83,11 +73,11 @@ class CallLengths:
     thinks: bool = False
 
 
-def usd_per_call(experiment: Experiment, role: ModelRole, observed: CallLengths | None) -> float | None:
+def usd_per_call(search: TypicalSearch, role: ModelRole, observed: CallLengths | None) -> float | None:
     """Returns the price of a call of the `observed` length, or else of a typical one. None if the model has none."""
     if not role.pricing:
         return None
-    lengths = _with_prompt_cache(experiment, role, observed or _typical_lengths(experiment, role))
+    lengths = _with_prompt_cache(search, role, observed or _typical_lengths(search, role))
     usage = Transcript(
         "",
         input_tokens=round(lengths.input),
@@ -100,8 +90,9 @@ def usd_per_call(experiment: Experiment, role: ModelRole, observed: CallLengths 
     return role.pricing.of(usage)
 
 
-def _with_prompt_cache(experiment: Experiment, role: ModelRole, lengths: CallLengths) -> CallLengths:
+def _with_prompt_cache(search: TypicalSearch, role: ModelRole, lengths: CallLengths) -> CallLengths:
     """Adds the reads and writes of Claude's prompt cache, which holds what the built-in agent's calls share."""
+    experiment = search.experiment
     settings, name = experiment.settings, role.model.name
     if role.name != "agent" or settings.agent.kind != "tools" or not caches_if_asked(role.model):
         return lengths
@@ -117,17 +108,18 @@ def _with_prompt_cache(experiment: Experiment, role: ModelRole, lengths: CallLen
     if prefix < next(tokens for models, tokens in MIN_CACHED_TOKENS.items() if re.search(models, name)):
         return lengths
     # The same share of the call is cached, whether its length was observed or not.
-    prefix *= lengths.input / _typical_lengths(experiment, role).input
+    prefix *= lengths.input / _typical_lengths(search, role).input
     written = SHARE_OF_CACHE_WRITES * prefix
     return replace(lengths, cached_input=prefix - written, cache_write=written)
 
 
-def observed_lengths(experiment: Experiment) -> dict[tuple[str, str], CallLengths]:
+def observed_lengths(search: TypicalSearch) -> dict[tuple[str, str], CallLengths]:
     """Returns the mean call lengths by (role, model alias), from this experiment's latest runs with the same models."""
     if not has_journal():
         return {}
+    experiment = search.experiment
     models = experiment.fingerprint()["models"]
-    added_by_search = _tokens_added_by_search(experiment)
+    added_by_search = _tokens_added_by_search(search)
     sums_by_role: defaultdict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     with open_journal() as journal:
         for run in islice(journal.headers(experiment=str(experiment.source.path.resolve())), RECENT_RUNS):
@@ -155,20 +147,21 @@ def observed_lengths(experiment: Experiment) -> dict[tuple[str, str], CallLength
     }
 
 
-def _typical_lengths(experiment: Experiment, role: ModelRole) -> CallLengths:
+def _typical_lengths(search: TypicalSearch, role: ModelRole) -> CallLengths:
     """Estimates a call's lengths from the prompt and the cases, allowing for thinking and for the output limit."""
+    experiment = search.experiment
     if role.name == "embedder":
         return CallLengths(input=2 * _answer_tokens(experiment), output=0)
     steps = 1
     if role.name == "agent" and experiment.settings.agent.is_own:
         # The user's own agent is a black box, so it is assumed to make one model call for each part of its prompt.
         # Descriptions and a skill's files only go along with those calls.
-        origins = prompt_parts(experiment).origins
+        origins = search.parts.origins
         kinds = [origins[name].kind if name in origins else "key" for name in experiment.baseline.prompts]
         steps = max(1, sum(kind in ("signature", "constant", "key") for kind in kinds))
-    request, last_reply = _request_and_reply_tokens(experiment, role, steps)
+    request, last_reply = _request_and_reply_tokens(search, role, steps)
     if role.name == "agent":
-        request += _tokens_added_by_search(experiment)
+        request += _tokens_added_by_search(search)
 
     replies = [last_reply] + [INTERMEDIATE_REPLY_TOKENS] * (steps - 1)
     thinks = _thinks(role)
@@ -181,11 +174,12 @@ def _typical_lengths(experiment: Experiment, role: ModelRole) -> CallLengths:
     return CallLengths(input=request, output=sum(replies), thinks=thinks)
 
 
-def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: int) -> tuple[float, float]:
+def _request_and_reply_tokens(search: TypicalSearch, role: ModelRole, steps: int) -> tuple[float, float]:
     """Returns a role's typical input tokens, summed over its `steps` model calls, and the tokens of its last reply."""
+    experiment = search.experiment
     settings = experiment.settings
     # An agent reads a skill's supporting files only now and then, and the proposer gets excerpts of them.
-    supporting = prompt_parts(experiment).texts
+    supporting = search.parts.texts
     texts = [text_of(content) for name, content in experiment.baseline.prompts.items() if name not in supporting]
     prompt = _tokens("\n".join(texts)) + MESSAGE_FRAME_TOKENS
     case = _case_tokens(experiment)
@@ -199,7 +193,7 @@ def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: in
         return USER_TEMPLATE_TOKENS + case + answer, USER_MESSAGE_TOKENS
     if role.name == "proposer":
         excerpts = min(sum(map(_tokens, supporting.values())), proposer_tokens(settings) / 4)
-        request = PROPOSER_TEMPLATE_TOKENS + prompt + excerpts + _tokens_of_read_cases(experiment, case, answer)
+        request = PROPOSER_TEMPLATE_TOKENS + prompt + excerpts + _tokens_of_read_cases(search, case, answer)
         return request, PROPOSER_FINDINGS_TOKENS + ADDED_RULES_TOKENS + prompt
     if role.name == "judge":
         return JUDGE_TEMPLATE_TOKENS + case + answer, JUDGE_REPLY_TOKENS
@@ -215,25 +209,21 @@ def _request_and_reply_tokens(experiment: Experiment, role: ModelRole, steps: in
     return prompt + steps * case + tools, reply
 
 
-def _tokens_of_read_cases(experiment: Experiment, case: float, answer: float) -> float:
+def _tokens_of_read_cases(search: TypicalSearch, case: float, answer: float) -> float:
     """Returns the length of the cases in a request to the proposer. Only the scored ones have the agent's answer."""
-    cases = search_cases(experiment)
-    expected = sum(_tokens(as_text(read.expected)) for read in cases if read.expected is not None)
-    tokens = len(cases) * (case + 2 * MESSAGE_FRAME_TOKENS) + expected
-    strategy = experiment.settings.search.strategy
-    if strategy != "one-rewrite":
-        tokens += len(opening_cases(experiment)) * (answer + 4 * MESSAGE_FRAME_TOKENS)
-    return min(tokens * (1 - BLIND_SHARE if strategy == "native" else 1), proposer_tokens(experiment.settings))
+    expected = sum(_tokens(as_text(read.expected)) for read in search.cases if read.expected is not None)
+    tokens = len(search.cases) * (case + 2 * MESSAGE_FRAME_TOKENS) + expected
+    if search.forecast.reads_answers:
+        tokens += search.outline.cases * (answer + 4 * MESSAGE_FRAME_TOKENS)
+    return min(tokens * search.forecast.read_share, proposer_tokens(search.experiment.settings))
 
 
-def _tokens_added_by_search(experiment: Experiment) -> float:
+def _tokens_added_by_search(search: TypicalSearch) -> float:
     """Returns how many tokens a typical candidate adds to the baseline's prompt, in rules and in examples."""
+    experiment = search.experiment
     rules = ADDED_RULES_TOKENS if experiment.settings.proposer_model else 0
     example = _case_tokens(experiment) + MESSAGE_FRAME_TOKENS + _answer_tokens(experiment)
-    share = (
-        SHARE_WITH_MANY_EXAMPLE_SETS if tries_many_example_sets(experiment.settings) else SHARE_WITH_FEW_EXAMPLE_SETS
-    )
-    return rules / 2 + share * examples_tried(experiment) * example
+    return rules / 2 + search.forecast.example_share * search.outline.examples * example
 
 
 def _case_tokens(experiment: Experiment) -> float:

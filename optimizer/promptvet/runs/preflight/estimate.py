@@ -13,14 +13,11 @@ from typing import Literal
 from promptvet.config.settings import AgentSettings
 from promptvet.models.reply_limits import MAX_TOKENS
 from promptvet.models.token_bounds import max_output_tokens
-from promptvet.runs.budget import (
-    proposer_tokens,
-    search_budget,
-)
+from promptvet.runs.budget import proposer_tokens, search_budget
 from promptvet.runs.experiment import Experiment
 from promptvet.runs.preflight.call_lengths import observed_lengths, usd_per_call
 from promptvet.runs.preflight.roles import ModelRole, search_roles
-from promptvet.runs.preflight.search_size import expected_calls
+from promptvet.runs.preflight.search_size import typical_search
 from promptvet.search.task import BYTES_PER_TOKEN, max_prompt_chars
 from promptvet_metrics.records import as_text
 
@@ -73,15 +70,15 @@ def max_search_usd(experiment: Experiment) -> float | None:
 def expected_cost(experiment: Experiment) -> ExpectedCost:
     """Returns what a search is likely to cost, within its budget."""
     roles = search_roles(experiment)
-    calls_by_role = expected_calls(experiment)
-    calls = sum(calls_by_role.values())
-    observed = observed_lengths(experiment)
+    search = typical_search(experiment)
+    calls = sum(search.calls.values())
+    observed = observed_lengths(search)
 
     costs = []
     for role in roles:
-        per_call = usd_per_call(experiment, role, observed.get((role.name, role.alias)))
+        per_call = usd_per_call(search, role, observed.get((role.name, role.alias)))
         if per_call is not None:
-            costs.append(calls_by_role[role.name] * _share_of_calls(role, roles) * per_call)
+            costs.append(search.calls[role.name] * _share_of_calls(role, roles) * per_call)
     usd = sum(costs) if roles and len(costs) == len(roles) else None
 
     # Whichever cap comes first stops the search, and so lowers both figures.

@@ -1,16 +1,18 @@
-"""The registry of search strategies, and the simplest of them, `RandomExamples`.
+"""The registry of search strategies, and the simplest of them, `RandomExamples` and `FixedFinalist`.
 
-An experiment picks a strategy by name, as in `search: {strategy: gepa}`. To add a strategy, implement `Strategy` in a
+An experiment picks a strategy by name, as in `search: {strategy: gepa}`. To add a strategy, subclass `Strategy` in a
 file here, and list it in `STRATEGIES`.
 """
 
 from collections.abc import Collection
 from random import Random
 
+from promptvet.config.prompts import Candidate
 from promptvet.config.settings import SearchSettings
 from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext, examples
 from promptvet.search.ranking import ranking_for
+from promptvet.search.recipe import Proposal, Recipe
 from promptvet.search.scorer import Scorer
 from promptvet.search.strategies.gepa import Gepa
 from promptvet.search.strategies.miprov2 import MiproV2
@@ -20,14 +22,8 @@ from promptvet.search.strategy import Choice, Strategy
 from promptvet.search.task import Task
 
 
-class RandomExamples:
+class RandomExamples(Strategy):
     """Random search over sets of few-shot examples, each scored on every train case."""
-
-    opening = None
-
-    def min_scorings(self, cases: int, variants: int) -> int:
-        """Returns the cost of scoring one set of examples on every train case."""
-        return cases
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
         """Tries as many sets as the budget pays for, and returns the best."""
@@ -45,6 +41,21 @@ class RandomExamples:
                 scorer.settle(trial, "dropped", why_not)
             else:
                 scorer.settle(trial, "kept", ranking.why_it_wins(trial, scorer.best))
+        return Choice(scorer.best)
+
+
+class FixedFinalist(Strategy):
+    """Searches nothing. It resumes a run of an earlier release that had its finalist, so every reply is cached."""
+
+    def __init__(self, finalist: Candidate) -> None:
+        self._finalist = finalist
+
+    def run(self, task: Task, scorer: Scorer) -> Choice:
+        """Scores the finalist on every train case, and returns it."""
+        proposal = Proposal(Recipe.of(self._finalist, task.syntax, task.origins), Notice("trial.change_inherited"))
+        if trial := scorer.admit("given", proposal, scorer.baseline):
+            scorer.score([trial], task.train)
+            scorer.settle(trial, "kept", Notice("trial.why_chosen"))
         return Choice(scorer.best)
 
 
@@ -68,7 +79,7 @@ def strategy_problem(settings: SearchSettings, proposer: str | None, parts: Coll
     `proposer` is the alias of the model that writes instructions, and `parts` are the names of the prompt's parts.
     """
     name = settings.strategy
-    if name not in ("one-rewrite", "gepa", "miprov2"):
+    if not strategy_for(settings).needs_proposer:
         return None
     if not proposer:
         return f"{name} needs a model to write instructions. Name one in `proposer`, or use the native strategy."

@@ -18,7 +18,7 @@ from promptvet.search.proposers.replies import unwrapped
 from promptvet.search.recipe import Trial
 from promptvet.search.sampling import Opening
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategies.peer import PeerRun
+from promptvet.search.strategies.peer import Peer, PeerRun
 from promptvet.search.strategy import Choice
 from promptvet.search.task import BYTES_PER_TOKEN, Task
 from promptvet_metrics import Case
@@ -34,10 +34,11 @@ REFUSED_SCORE = -1.0
 _FIRST_FENCE = re.compile(r"^```(\w*)", re.M)
 
 
-class Gepa:
+class Gepa(Peer):
     """The `gepa` strategy."""
 
     opening = Opening(readable=0, blind=MAX_VALIDATION)
+    quotes_cases = True
 
     def min_scorings(self, cases: int, variants: int) -> int:
         """Returns the cost of two reflections, and of one candidate on every case."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from promptvet.search.sampling import split_train
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategies.peer import PeerRun
+from promptvet.search.strategies.peer import Peer, PeerRun
 from promptvet.search.strategy import Choice
 from promptvet.search.task import Task
 
@@ -32,10 +32,8 @@ TRIALS_PER_FULL_SCORING = 5
 PROPOSER_CALLS = 20
 
 
-class MiproV2:
+class MiproV2(Peer):
     """The `miprov2` strategy."""
-
-    opening = None
 
     def min_scorings(self, cases: int, variants: int) -> int:
         """Returns the cost of drafting, and of one candidate on every case."""

@@ -15,6 +15,7 @@ strong one does as it is told, so nearly all its gain comes from reading the lab
 is sensitive to wording gets more cases, more children and more turns.
 """
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -33,9 +34,16 @@ from promptvet.search.proposers.rewriting import MAX_GROUPS, InstructionWriter
 from promptvet.search.race import FIRST_RUNG, Ablation, Race, case_order, must_fix_a_failure, race_cost
 from promptvet.search.ranking import ranking_for
 from promptvet.search.recipe import Proposal, Recipe, Trial
-from promptvet.search.sampling import Opening
+from promptvet.search.sampling import BLIND_SHARE, Opening
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategy import Choice
+from promptvet.search.strategy import (
+    SHARE_WITH_FEW_EXAMPLE_SETS,
+    SHARE_WITH_MANY_EXAMPLE_SETS,
+    Choice,
+    Forecast,
+    Outline,
+    Strategy,
+)
 from promptvet.search.task import Task
 from promptvet_metrics import Case
 
@@ -73,8 +81,18 @@ SENSITIVE_ON_A_SMALL_SET = 0.05
 # Such an agent is scored on all the cases that leave the budget enough for this many races.
 MIN_RACES = 3
 
+# The turns that each proposer typically gets. After the first rewrites come one more turn on the blind cases, and a
+# last rewrite from every case. Many example sets often find a gain, which earns them a second turn.
+LATER_REWRITES = 2
+EXAMPLES_TURNS = 1.5
+SETTINGS_TURNS = 2
+# After the first rewrites a strong agent has little left to gain, so most races end early, at this share of their cost.
+SHARE_OF_LATER_RACES = 0.6
+# A search that finds nothing has no finalist to confirm.
+SHARE_WITH_A_FINALIST = 0.7
 
-class Native:
+
+class Native(Strategy):
     """The default strategy."""
 
     opening = Opening(readable=FIRST_RUNG, blind=2 * FIRST_RUNG)
@@ -83,9 +101,45 @@ class Native:
         """Returns one round's cost: the proposer's calls, first rungs for variants and children, one full scoring."""
         return MAX_GROUPS + (variants + 1) * min(FIRST_RUNG, cases) + cases
 
+    def forecast(self, outline: Outline) -> Forecast:
+        """Returns the size of its races. It tries few sets of examples once rewrites show the agent to be strong."""
+        tries_many_examples = not outline.settings.proposer_model or outline.settings.search.goal == "cost"
+        return forecast_races(outline, tries_many_examples)._replace(read_share=1 - BLIND_SHARE)
+
     def run(self, task: Task, scorer: Scorer) -> Choice:
         """Searches, and returns the pruned winner with the worth of each piece."""
         return _HillClimb(task, scorer).run()
+
+
+def forecast_races(outline: Outline, tries_many_examples: bool) -> Forecast:
+    """Returns the typical size of a search's races, for an agent that proves strong, as far as there is room."""
+    settings, cases = outline.settings, outline.cases
+    first_rewrites, later_rewrites = (WIDTH[REWRITE], LATER_REWRITES) if settings.proposer_model else (0, 0)
+    if tries_many_examples:
+        on_examples = EXAMPLES_TURNS * race_cost(WIDTH[EXAMPLES], cases)
+    else:
+        on_examples = SHARE_OF_LATER_RACES * race_cost(NARROW_WIDTH[EXAMPLES], cases)
+
+    choices = [
+        len(values) if isinstance(values, list) else WIDTH[SETTINGS] for values in settings.search.params.values()
+    ]
+    other_settings = math.prod(choices) * max(1, len(settings.searched_models)) - 1
+    settings_turns = min(SETTINGS_TURNS, math.ceil(other_settings / WIDTH[SETTINGS]))
+
+    wanted = (
+        race_cost(outline.variants, cases)
+        + race_cost(first_rewrites, cases)
+        + later_rewrites * SHARE_OF_LATER_RACES * race_cost(NARROW_WIDTH[REWRITE], cases)
+        + (on_examples if outline.examples else 0)
+        + settings_turns * race_cost(min(other_settings, WIDTH[SETTINGS]), cases)
+    )
+    scorings = min(outline.room, wanted)
+    return Forecast(
+        scorings=scorings,
+        proposals=(first_rewrites + later_rewrites) * scorings / wanted if scorings else 0,
+        example_share=SHARE_WITH_MANY_EXAMPLE_SETS if tries_many_examples else SHARE_WITH_FEW_EXAMPLE_SETS,
+        finalist_chance=SHARE_WITH_A_FINALIST if scorings else 0,
+    )
 
 
 class _HillClimb:

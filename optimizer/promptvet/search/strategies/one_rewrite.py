@@ -15,18 +15,23 @@ from promptvet.search.ranking import ranking_for
 from promptvet.search.recipe import Proposal, combined_change
 from promptvet.search.sampling import Opening
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategy import Choice
+from promptvet.search.strategy import Choice, Forecast, Outline, Strategy
 from promptvet.search.task import Task
 
 
-class OneRewrite:
+class OneRewrite(Strategy):
     """The `one-rewrite` strategy."""
 
     opening = Opening(readable=FIRST_RUNG, blind=0)
+    needs_proposer = True
 
     def min_scorings(self, cases: int, variants: int) -> int:
         """Returns the cost of the request, of a correction, and of scoring the rewrite."""
         return 2 + cases
+
+    def forecast(self, outline: Outline) -> Forecast:
+        """Returns a request for each part, and one scoring of the rewrite."""
+        return Forecast(outline.cases, proposals=outline.parts, example_share=0, reads_answers=False)
 
     def run(self, task: Task, scorer: Scorer) -> Choice:
         """Returns the rewrite, unless it does worse than the baseline on the vetoes, or clearly worse on the score."""

@@ -26,10 +26,21 @@ from promptvet.search.proposers.rewriting import change_of_text
 from promptvet.search.ranking import ranking_for
 from promptvet.search.recipe import Example, Part, Proposal, Trial, combined_change, examples_change
 from promptvet.search.scorer import Scorer, objection
-from promptvet.search.strategy import Choice
+from promptvet.search.strategies.native import forecast_races
+from promptvet.search.strategy import Choice, Forecast, Outline, Strategy
 from promptvet.search.task import BYTES_PER_TOKEN, Task
 from promptvet_metrics import Case
 from promptvet_metrics.records import Message, as_text
+
+
+class Peer(Strategy):
+    """A strategy that runs a peer."""
+
+    needs_proposer = True
+
+    def forecast(self, outline: Outline) -> Forecast:
+        """Returns the size of a native search that tries many sets of examples."""
+        return forecast_races(outline, tries_many_examples=True)
 
 
 class PeerRun:
