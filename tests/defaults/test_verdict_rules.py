@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from searching import with_proposer
 from support import Raw, completion, form, right_when, tickets
 
 magic_is_right = right_when(lambda request: "MAGIC" in request.prompt)
@@ -322,6 +323,27 @@ def test_an_edit_that_the_agent_reads_gets_its_verdict(project, body, edit):
     assert verdict_of(vet(project, edit, "--no-worse")) == "confirmed"
 
 
+@pytest.mark.parametrize("baseline", [("--against", "HEAD"), ("--baseline", "saved.json")])
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ("label", 2),
+        ("label[: request['params'].get('max_tokens')]", 0),
+        ("label + '.' * request['params'].get('temperature', 0)", 0),
+    ],
+    ids=["ignores them", "passes them all on", "reads the one that changed"],
+)
+def test_parameters_are_compared_only_if_they_reach_the_agent(project, git_identity, baseline, body, code):
+    with_own_agent(project, body)
+    project.configure(metrics={"correct": {"type": "contains"}})
+    project.write("holdout.jsonl", tickets(range(100, 170)))
+    project.eval("--split", "all", "--save-baseline", "saved.json")
+    subprocess.run("git init -q && git add -A && git commit -qm Start", shell=True, check=True)
+    project.configure(params={"temperature": 1})
+    ran = project.run("vet", "experiment.yaml", *baseline, "--no-worse")
+    assert (ran.code, "`params`" in ran.err, looks_in(project)) == (code, code == 2, code == 0)
+
+
 @pytest.mark.parametrize(("reported", "code"), [("None", 2), ("request['model']['name']", 0)])
 def test_a_model_is_compared_only_if_the_agent_reports_it(project, reported, code):
     usage = "{'input_tokens': 100, 'output_tokens': 1}"
@@ -435,6 +457,45 @@ def test_an_edit_may_not_break_an_added_case_for_good(project, server, added, fa
     add_cases(project, range(50, 50 + added))
     server.script = right_when(is_right)
     assert verdict_of(vet(project, "MAGIC", "--no-worse")) == verdict
+
+
+def with_a_tempting_edit(project, server, failures=float("inf")):
+    """GREEDY is the best prompt on train, but fails the added case so many times. CAREFUL is the next best."""
+
+    def is_right(request):
+        if "GREEDY" in request.prompt:
+            return request.number != 50 or sum(earlier == request for earlier in server.requests) > failures
+        return request.number == 50 or ("CAREFUL" in request.prompt and request.number % 4 > 0)
+
+    add_cases(project, [50])
+    server.script = right_when(is_right)
+    project.variants("GREEDY", "CAREFUL")
+
+
+@pytest.mark.parametrize(
+    "command", [("optimize",), ("vet", "--prompt", "variant0.md", "--prompt", "variant1.md")], ids=["optimize", "vet"]
+)
+@pytest.mark.parametrize(("failures", "winner"), [(float("inf"), "CAREFUL"), (1, "GREEDY")])
+def test_the_winner_is_not_one_that_breaks_an_added_case_for_good(project, server, command, failures, winner):
+    with_a_tempting_edit(project, server, failures)
+    result = project.run(*command, "experiment.yaml", "--json").json
+    assert (result["verdict"], result["winner"]["prompts"]) == ("confirmed", {"main": winner})
+
+
+@pytest.mark.parametrize("strategy", ["native", "one-rewrite", "gepa", "miprov2"])
+def test_no_strategy_spends_a_look_on_a_rewrite_that_breaks_an_added_case(project, server, strategy):
+    with_a_tempting_edit(project, server)
+    with_proposer(project, lambda request: "GREEDY", server.script)
+    project.configure(search={"strategy": strategy, "examples": 0}, budget={"calls": 400})
+    result = project.optimize().json
+    assert (result["verdict"], looks_in(project)) == ("unchanged", 0)
+    assert result["trials"] > 1
+
+
+def test_without_keep_fixed_the_search_may_give_up_an_added_case(project, server):
+    with_a_tempting_edit(project, server)
+    project.configure(gate={"keep_fixed": False})
+    assert project.optimize().json["winner"]["prompts"] == {"main": "GREEDY"}
 
 
 def test_a_baseline_cached_from_a_better_model_proves_no_loss(project, server):

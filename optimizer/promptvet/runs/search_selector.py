@@ -40,6 +40,7 @@ from promptvet.runs.selectors import (
     why_none_won,
 )
 from promptvet.runs.session import Session
+from promptvet.runs.train_checks import added_cases, why_breaks_added
 from promptvet.search.origins import origins_of
 from promptvet.search.proposers.pictures import SeeingProposer
 from promptvet.search.recipe import Trial
@@ -48,6 +49,7 @@ from promptvet.search.strategies import FixedFinalist, strategy_for
 from promptvet.search.strategy import run_search
 from promptvet.search.task import Task, search_settings
 from promptvet.verdict.decision import Decision, without_finalist
+from promptvet.verdict.looks import Sides
 from promptvet_metrics import Case
 
 
@@ -194,6 +196,10 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
     if alias := settings.proposer_model:
         may_see = not reads_only_text(settings.endpoint(alias))
         ask_proposer = SeeingProposer(runner.ask_proposer, alias, may_see, session.warn)
+    # Against saved scores, the search's first prompt may fail such a case too, and its children need not mend that.
+    passed_ids = {case_id for case_id, result in initial.results.items() if result.passed}
+    added = [case for case in added_cases(experiment) if case.id in passed_ids]
+    baseline = plan.baseline.saved_results(initial.results) or initial
     return Task(
         baseline=experiment.baseline,
         variants=variants,
@@ -221,4 +227,5 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         group_of=experiment.cases.identity.group,
         steps_of=steps_of,
         may_quote_cases=strategy_for(search).quotes_cases and search.examples > 0 and not origins,
+        why_refuted=lambda evaluation: why_breaks_added(plan, session, added, Sides(baseline, evaluation)),
     )

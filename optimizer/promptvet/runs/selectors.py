@@ -45,7 +45,14 @@ from promptvet.runs.preflight.warnings import (
 from promptvet.runs.rival_models import rivals_may_fail
 from promptvet.runs.session import Session, new_run, tracking_uri
 from promptvet.runs.tracking.launcher import without_password
-from promptvet.runs.train_checks import check_agent_follows, losses_on_train, scorings_for_checks
+from promptvet.runs.train_checks import (
+    ATTEMPTS,
+    added_cases,
+    check_agent_follows,
+    losses_on_train,
+    scorings_for_checks,
+    why_breaks_added,
+)
 from promptvet.stats import ComingLook, shortfall
 from promptvet.verdict.decision import Breach, Decision, breaches, on_train_alone, without_challenger
 from promptvet.verdict.evidence import Finalist
@@ -149,6 +156,8 @@ class GivenChallengers:
         if plan.baseline.is_called:
             called.add(plan.baseline.candidate.id)
         scorings = len(called) * len(train) + scorings_for_checks(experiment, plan.claim.needs_gain)
+        if len(self.challengers) > 1 and added_cases(experiment):
+            scorings += 2 * ATTEMPTS * len(self.challengers)
         work = "score every challenger"
         if not self.train_only:
             scorings += held_out_scorings(
@@ -204,7 +213,7 @@ class GivenChallengers:
         if rivals and not running:
             session.journal.retry_failures(session.run.id)
             raise EvaluationError(Notice("vet.none_can_run", causes=remarks))
-        best = best_challenger(plan, baseline, running, coming_look(session)) if rivals else baseline
+        best, passed_over = _choose(plan, session, baseline, running) if rivals else (baseline, {})
         for name, evaluation in by_name.items():
             if evaluation is not baseline:
                 warn_of(session, doubts.truncation(evaluation))
@@ -213,7 +222,7 @@ class GivenChallengers:
                 if not is_best and (broken := breaches_on_train(experiment, baseline, evaluation)):
                     veto, violations = broken[0].veto, broken[0].violations
                     why = Notice("trial.why_veto", veto=veto, violations=violations, cases=len(evaluation.results))
-                why = rival_models.why_lost(evaluation) or why
+                why = rival_models.why_lost(evaluation) or passed_over.get(evaluation.candidate.id) or why
                 number = len(session.trials)
                 session.record_trial(
                     evaluation, number=number, parent=0, proposer="given", change=name, kept=is_best, why=why
@@ -251,6 +260,24 @@ class GivenChallengers:
         change, why = Notice("trial.change_baseline"), Notice("trial.why_baseline")
         session.record_trial(baseline, number=0, parent=None, proposer="baseline", change=change, kept=True, why=why)
         return baseline
+
+
+def _choose(
+    plan: Plan, session: Session, baseline: Evaluation, rivals: Sequence[Evaluation]
+) -> tuple[Evaluation, dict[str, Notice]]:
+    """Returns the best rival that breaks no case from `cases add`, and why better ones were passed over, by id.
+
+    If each breaks one, it is the best of all, so that the verdict says what is wrong.
+    """
+    look, added = coming_look(session), added_cases(plan.experiment)
+    passed_over: dict[str, Notice] = {}
+    while len(rivals) > 1 and (others := [rival for rival in rivals if rival.candidate.id not in passed_over]):
+        best = best_challenger(plan, baseline, others, look)
+        why = why_breaks_added(plan, session, added, Sides(baseline, best))
+        if not why:
+            return best, passed_over
+        passed_over[best.candidate.id] = why
+    return best_challenger(plan, baseline, rivals, look), {}
 
 
 def _try_on_train(plan: Plan, session: Session, train: Sides, gain: float) -> Decision:

@@ -7,6 +7,8 @@ The finalist is the candidate that was picked on train, so train can never prove
 - `losses_on_train` finds a significant loss, and a case from `cases add` that the finalist breaks.
 
 Call both where replies are fresh. A cached one may be from before the agent or its model changed.
+
+The selectors ask `why_breaks_added` first, so as not to pick a finalist that is sure to be refuted.
 """
 
 import itertools
@@ -23,7 +25,7 @@ from rapidfuzz.distance import Indel
 from promptvet.cases.identity import input_hash
 from promptvet.config.parts import belongs_to, left_out
 from promptvet.config.prompts import Candidate
-from promptvet.errors import InputError
+from promptvet.errors import InputError, OutOfBudget
 from promptvet.evaluation.comparison import compare
 from promptvet.notices import Notice
 from promptvet.records import Attempt, Evaluation
@@ -80,7 +82,7 @@ def scorings_for_checks(experiment: Experiment, needs_gain: bool) -> int:
 
 
 def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
-    """Raises InputError if the user's own agent ignores the part, model or code that the finalist changes."""
+    """Raises InputError if the user's own agent ignores a part, model, parameter or code that the finalist changes."""
     experiment = plan.experiment
     if not experiment.settings.agent.is_own or not train.winner.answered:
         return
@@ -114,11 +116,26 @@ def check_agent_follows(plan: Plan, session: Session, train: Sides) -> None:
             in_place = experiment.settings.in_worktree or part in experiment.settings.agent.install
             kind = "verdict.place_ignored" if in_place else "verdict.part_ignored"
             raise InputError(Notice(kind, place=place, part=part))
+    if not plan.claim.needs_gain and not changes_model and _may_change_only_params(plan, finalist):
+        # A parameter may rightly make no difference. But if the agent passes them on, a reply of one token does.
+        probes = finalist.params | {"max_tokens": 1}, plan.baseline.candidate.params
+        if not has_effect(ask, finalist, [replace(finalist, params=params) for params in probes], cases):
+            raise InputError(Notice("verdict.params_ignored", place=place))
     code = experiment.code
     if code and code.earlier and experiment.settings.agent.is_code:
         is_only_change = replace(finalist, code="") == replace(plan.baseline.candidate, code="")
         if is_only_change and not _changes_an_answer(ask, finalist, [code.empty.candidate], cases):
             raise InputError(Notice("verdict.code_ignored", place=place))
+
+
+def _may_change_only_params(plan: Plan, finalist: Candidate) -> bool:
+    """Returns whether a finalist on the baseline's model has other parameters, and no other change that is known.
+
+    Saved scores do not say what their parameters were, so against them any may be new.
+    """
+    before = plan.experiment.baseline
+    is_otherwise_same = replace(finalist, model=before.model, params=before.params) == before
+    return is_otherwise_same and finalist.params != plan.baseline.candidate.params
 
 
 def _likeliest_first(experiment: Experiment, train: Sides) -> list[Case]:
@@ -188,7 +205,7 @@ def losses_on_train(plan: Plan, session: Session, train: Sides) -> list[Notice]:
             loss = _proven_loss(plan, fresh)
     if loss:
         losses.append(Notice("verdict.worse_on_train", cases=len(train.winner.results), loss=loss))
-    if broken := next(_broken_added_cases(plan, session, train), None):
+    if broken := _broken_case(plan, session, train, added_cases(plan.experiment)):
         losses.append(Notice("verdict.breaks_added", case=broken.id, attempts=ATTEMPTS))
     return losses
 
@@ -228,8 +245,8 @@ def added_cases(experiment: Experiment) -> list[Case]:
     return [case for case in train if case.id in locks.own.added or (case.id, input_hash(case)) in in_copies]
 
 
-def _broken_added_cases(plan: Plan, session: Session, train: Sides) -> Iterator[Case]:
-    """Yields the cases from `cases add` that pass every fresh attempt of the baseline, and none of the finalist."""
+def _broken_case(plan: Plan, session: Session, train: Sides, cases: Sequence[Case]) -> Case | None:
+    """Returns the first of these cases that passes every fresh attempt of the baseline, and none of the finalist."""
 
     def fresh_attempts(side: Evaluation, case: Case) -> Iterator[Attempt]:
         for number in range(ATTEMPTS):
@@ -243,7 +260,7 @@ def _broken_added_cases(plan: Plan, session: Session, train: Sides) -> Iterator[
     def finalist_fails(case: Case) -> bool:
         return not any(attempt.passed or attempt.outage for attempt in fresh_attempts(train.winner, case))
 
-    for case in added_cases(plan.experiment):
+    for case in cases:
         before, after = (side.results.get(case.id) for side in train)
         if after and after.passed:
             continue
@@ -252,4 +269,20 @@ def _broken_added_cases(plan: Plan, session: Session, train: Sides) -> Iterator[
             [baseline_passes, finalist_fails] if before and not before.passed else [finalist_fails, baseline_passes]
         )
         if all(check(case) for check in checks):
-            yield case
+            return case
+    return None
+
+
+def why_breaks_added(plan: Plan, session: Session, added: Sequence[Case], train: Sides) -> Notice | None:
+    """Returns why a selector must pass over a candidate that is scored on the `added` cases, if it breaks one.
+
+    A look at it would end in `regressed`. With no budget to ask again, the failure that was seen stands.
+    """
+    baseline, candidate = train
+    passed = [case for case in added if case.id in baseline.results and baseline.results[case.id].passed]
+    failed = [case for case in passed if not candidate.results[case.id].passed]
+    try:
+        broken = _broken_case(plan, session, train, failed)
+    except OutOfBudget:
+        broken = failed[0]
+    return Notice("trial.why_breaks_added", case=broken.id) if broken else None

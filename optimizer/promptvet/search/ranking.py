@@ -117,9 +117,9 @@ class Ranking(ABC):
         return self._rejection_by_goal(trial, incumbent, ids, must_gain)
 
     def veto_rejection(self, trial: Trial, incumbent: Trial, ids: Collection[str]) -> Notice | None:
-        """Returns the veto for which the trial cannot replace the incumbent, or None."""
+        """Returns why no score could let the trial replace the incumbent: a veto, or that it is refuted. Or None."""
         if self.excess_violations(trial, ids) <= self.excess_violations(incumbent, incumbent.scored_ids):
-            return None
+            return trial.why_refuted
         worst = max(self._veto_counts(trial, ids), key=self._over_limit)
         return Notice("trial.why_veto", veto=worst.name, violations=len(worst.violators), cases=len(ids))
 

@@ -270,6 +270,8 @@ class Trial:
     """None unless the proposer model wrote this trial's instruction."""
     read_ids: frozenset[str] = frozenset()
     """The train cases that the proposer model could read when it wrote this trial or any of its ancestors."""
+    why_refuted: Notice | None = None
+    """What `Task.why_refuted` said, once the trial was scored on all the cases of the best so far."""
 
     @property
     def scored_ids(self) -> Collection[str]:

@@ -125,6 +125,9 @@ class Scorer:
             work.append((trial.recipe.candidate, lacking))
         for trial, new in zip(trials, self._runner.score(work), strict=True):
             trial.evaluation = Evaluation(new.candidate, trial.evaluation.results | new.results)
+        for trial in trials:
+            if trial.state != "kept" and self.best.evaluation.results.keys() <= trial.evaluation.results.keys():
+                trial.why_refuted = self._task.why_refuted(trial.evaluation)
 
     def remaining(self) -> int:
         """Returns how many more cases can be scored."""

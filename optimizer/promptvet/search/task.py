@@ -24,6 +24,7 @@ from promptvet.config.settings import SearchSettings, Settings
 from promptvet.config.templates import PLAIN, Syntax
 from promptvet.evaluation.comparison import compare
 from promptvet.evaluation.objectives import BY_SCORE, Objective
+from promptvet.notices import Notice
 from promptvet.records import CaseResult, Evaluation
 from promptvet.search.origins import Origin
 from promptvet.search.sampling import TrainSplit, split_train
@@ -100,6 +101,8 @@ class Task:
     """Returns the turns of a scripted conversation, each as a case. Any other case is its own one step."""
     may_quote_cases: bool = False
     """Whether an instruction may quote train cases, which is how some strategies give examples."""
+    why_refuted: Callable[[Evaluation], Notice | None] = lambda evaluation: None
+    """Returns why the verdict is sure to go against a fully scored candidate, if it is. It may spend a few calls."""
 
     @cached_property
     def split(self) -> TrainSplit:

@@ -54,6 +54,7 @@ cut_short: 'Of the winner''s {replies} held-out replies, {count} hit the token o
 saved_long_before: 'The scores in {file} are {days} days old, and are of the winner''s own model. A model that changed since would look like a gain or a loss.'
 part_ignored: '{place}: on the train cases, changing or blanking the prompt part "{part}" makes no difference to the agent, so nothing would be tested. Have it use the request''s `prompts`, and not a copy of its own. If it does, add train cases that this part decides.'
 model_not_reported: '{place}: the agent does not say which model it used, so it may never have called "{model}". Have it use the request''s `model`, and return that name as `model` in its reply.'
+params_ignored: '{place}: on the train cases, the parameters make no difference to the agent, and nor does `max_tokens: 1`, so they would not be tested. Have it pass the request''s `params` on to its model, or remove `params` from the experiment.'
 not_recorded: 'A CI job must record its use of held-out cases on the git branch {branch}, and this one cannot. {cause} Let the job push to that branch, as with `contents: write`, or use only train cases here.'
 no_checkout: 'The job''s files are not a git checkout.'
 place_ignored: '{place}: on the train cases, changing or blanking the prompt part "{part}" makes no difference to the agent, so nothing would be tested. Check that the agent reads it from that place, and not by an absolute path or from a built file. If it does, add train cases that this part decides.'
