@@ -15,7 +15,8 @@ from promptvet.config.settings import SearchSettings
 from promptvet.config.templates import PLAIN, FormatSyntax
 from promptvet.records import CaseResult, Evaluation
 from promptvet.search.origins import Origin, origins_of
-from promptvet.search.proposers.briefing import CaseEvidence, briefing, byte_size, constraints
+from promptvet.search.proposers.briefing import briefing, byte_size, constraints
+from promptvet.search.proposers.case_evidence import CaseEvidence
 from promptvet.search.proposers.replies import UnusableReply, apply_reply
 from promptvet.search.recipe import Part, Recipe
 from promptvet.search.scorer import objection

@@ -4,6 +4,7 @@ It connects a run to the `search` package: it builds the strategy's task, record
 results on train), and nominates the best one for the held-out test. `selectors.py` has what all selectors share.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -17,16 +18,12 @@ from promptvet.records import Evaluation
 from promptvet.results import Suspect
 from promptvet.runs import doubts
 from promptvet.runs.budget import BudgetedRunner, opening_cases, proposer_tokens, search_budget, search_cases
-from promptvet.runs.experiment import Plan
+from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
 from promptvet.runs.pipeline import Nomination, Selection, check_baseline, has_too_many_errors
 from promptvet.runs.preflight.case_checks import reads_only_text
-from promptvet.runs.preflight.warnings import (
-    check_can_optimize,
-    next_look,
-    search_warnings,
-)
+from promptvet.runs.preflight.warnings import check_can_optimize, next_look, search_warnings
 from promptvet.runs.rival_models import rivals_may_fail
 from promptvet.runs.selectors import (
     Invocation,
@@ -37,7 +34,6 @@ from promptvet.runs.selectors import (
     nominate,
     selection_on_train,
     warn_of,
-    why_none_won,
 )
 from promptvet.runs.session import Session
 from promptvet.runs.train_checks import added_cases, why_breaks_added
@@ -118,7 +114,7 @@ class Search:
         baseline, *rivals = (trial.evaluation for trial in searched.trials)
         best = baseline if searched.best is scorer.baseline else searched.best.evaluation.on_cases_of(baseline)
         gain = searched.gain
-        remarks = why_none_won(experiment, baseline, rivals, searched.out_of_budget) if best is baseline else []
+        remarks = _why_none_won(experiment, baseline, rivals, searched.out_of_budget) if best is baseline else []
         remarks += rival_models.remarks(rivals)
         remarks += warn_of(session, searched.remarks)
         remarks += lost_calls(rivals)
@@ -167,6 +163,17 @@ def _checked_baseline(session: Session, runner: BudgetedRunner, baseline: Evalua
             baseline = Evaluation(baseline.candidate, baseline.results | more.results)
     check_baseline(session, baseline)
     return baseline
+
+
+def _why_none_won(
+    experiment: Experiment, baseline: Evaluation, rivals: Sequence[Evaluation], out_of_budget: bool
+) -> list[Notice]:
+    """Returns what held back a search that found no finalist, if it was the vetoes or the budget."""
+    broken = [breaches_on_train(experiment, baseline, rival) for rival in rivals if rival.answered]
+    if broken and all(broken) and not breaches_on_train(experiment, baseline, baseline):
+        vetoes = dict.fromkeys(breach.veto for of_rival in broken for breach in of_rival)
+        return [Notice("verdict.all_vetoed", vetoes=", ".join(vetoes))]
+    return [Notice("verdict.out_of_budget")] if out_of_budget else []
 
 
 def _masked(suspect: Suspect, session: Session) -> Suspect:

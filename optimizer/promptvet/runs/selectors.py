@@ -508,17 +508,6 @@ def breaches_on_train(experiment: Experiment, baseline: Evaluation, best: Evalua
     return breaches(count_vetoes(experiment.scoring.vetoes, best, baseline), held_out=False)
 
 
-def why_none_won(
-    experiment: Experiment, baseline: Evaluation, rivals: Sequence[Evaluation], out_of_budget: bool
-) -> list[Notice]:
-    """Returns what held back a search that found no finalist, if it was the vetoes or the budget."""
-    broken = [breaches_on_train(experiment, baseline, rival) for rival in rivals if rival.answered]
-    if broken and all(broken) and not breaches_on_train(experiment, baseline, baseline):
-        vetoes = dict.fromkeys(breach.veto for of_rival in broken for breach in of_rival)
-        return [Notice("verdict.all_vetoed", vetoes=", ".join(vetoes))]
-    return [Notice("verdict.out_of_budget")] if out_of_budget else []
-
-
 def lost_calls(rivals: Sequence[Evaluation]) -> list[Notice]:
     """Returns a notice of how many of the rivals' attempts were lost to an outage, if any were."""
     lost = sum(len(rival.lost_attempts) for rival in rivals)

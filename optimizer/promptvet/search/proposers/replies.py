@@ -97,15 +97,12 @@ def proposer_remarks(refusals: Collection[str], replies: int, has_helped: bool) 
 
 def findings_in(reply: str) -> str:
     """Returns what the proposer says that it found, or an empty text."""
-    for tag in FINDINGS_TAGS:
-        if texts := _tagged(tag, reply):
-            return texts[0]
-    return ""
+    return _first_tagged(reply, *FINDINGS_TAGS)
 
 
 def change_in(reply: str) -> str:
     """Returns what the proposer says that it changed, or an empty text."""
-    return next(iter(_tagged("what_changed", reply)), "")
+    return _first_tagged(reply, "what_changed")
 
 
 def suspects_in(reply: str) -> dict[int, str]:
@@ -150,6 +147,10 @@ def apply_reply(reply: str, part: Part) -> Part:
 
 def _tagged(tag: str, reply: str) -> list[str]:
     return [text.strip() for text in re.findall(rf"<{tag}>(.*?)</{tag}>", reply, re.S)]
+
+
+def _first_tagged(reply: str, *tags: str) -> str:
+    return next((text for tag in tags for text in _tagged(tag, reply)), "")
 
 
 def _without_thoughts(reply: str, current: str) -> str:
@@ -217,8 +218,8 @@ def unwrapped(text: str, current: str, is_tagged: bool) -> str:
 
 def _edited(text: str, edit: str) -> str:
     """Applies one <edit> to the text. Raises UnusableReply unless its <old> passage occurs exactly once."""
-    old = next(iter(_tagged("old", edit)), "")
-    new = next(iter(_tagged("new", edit)), "")
+    old = _first_tagged(edit, "old")
+    new = _first_tagged(edit, "new")
     if not old or text.count(old) != 1:
         raise UnusableReply(Notice("trial.why_no_passage", text=quote(old, 60)))
     before, _, after = text.partition(old)

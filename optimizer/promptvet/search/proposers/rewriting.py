@@ -15,15 +15,8 @@ from dataclasses import dataclass
 
 from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext
-from promptvet.search.proposers.briefing import (
-    CaseEvidence,
-    as_data,
-    briefing,
-    byte_size,
-    clipped,
-    constraints,
-    history,
-)
+from promptvet.search.proposers.briefing import as_data, briefing, byte_size, clipped, constraints, history
+from promptvet.search.proposers.case_evidence import CaseEvidence
 from promptvet.search.proposers.pictures import illustrated
 from promptvet.search.proposers.replies import (
     UnusableReply,
@@ -328,7 +321,8 @@ class InstructionWriter:
         except UnusableReply as error:
             return Proposal(None, error.why)
         recipe = job.parent.with_part(job.part, part).fitted_to(self._task.max_chars)
-        change = _change(job.current, part, _unless_echoed(change_in(text)))
+        summary = _unless_echoed(change_in(text))
+        change = excerpt(summary) if summary else change_of_text(job.instruction, part.instruction_with_rules)
         if why := self._objection(job, recipe):
             return Proposal.refused(why, change)
         ids_by_number = {self._task.numbers[case.id]: case.id for case in job.context.readable}
@@ -364,11 +358,6 @@ def _request(ask: str, **sections: str) -> list[Message]:
 def _unless_echoed(comment: str) -> str:
     """Returns the proposer model's comment, or "" if it only repeats the form of a reply, as a small model may."""
     return "" if comment in FINDINGS + CHANGE else comment
-
-
-def _change(before: Part, after: Part, summary: str) -> str:
-    """Describes a rewrite for the user: by its author's summary, or else by the words that it adds or removes."""
-    return excerpt(summary) if summary else change_of_text(before.instruction_with_rules, after.instruction_with_rules)
 
 
 def change_of_text(before: str, after: str) -> Notice:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from random import Random
 from typing import Any
 
-from promptvet.search.proposers.briefing import CaseEvidence
+from promptvet.search.proposers.case_evidence import CaseEvidence
 from promptvet.search.proposers.pictures import illustrated
 from promptvet.search.proposers.replies import unwrapped
 from promptvet.search.recipe import Trial
