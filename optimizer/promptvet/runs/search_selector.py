@@ -1,7 +1,7 @@
 """The selector of `optimize`, which picks the finalist by searching for a better prompt on the train cases.
 
 It connects a run to the `search` package: it builds the strategy's task, records each trial (a candidate with its
-results on train), and nominates the best one for the held-out test. `selectors.py` has what all selectors share.
+results on train), and nominates the best one for the held-out test. `selection.py` has the steps that it shares.
 """
 
 from collections.abc import Sequence
@@ -25,8 +25,7 @@ from promptvet.runs.pipeline import Nomination, Selection, check_baseline, has_t
 from promptvet.runs.preflight.case_checks import reads_only_text
 from promptvet.runs.preflight.warnings import check_can_optimize, next_look, search_warnings
 from promptvet.runs.rival_models import rivals_may_fail
-from promptvet.runs.selectors import (
-    Invocation,
+from promptvet.runs.selection import (
     breaches_on_train,
     coming_look,
     fair_comparison,
@@ -35,6 +34,7 @@ from promptvet.runs.selectors import (
     selection_on_train,
     warn_of,
 )
+from promptvet.runs.selectors import Invocation
 from promptvet.runs.session import Session
 from promptvet.runs.train_checks import added_cases, why_breaks_added
 from promptvet.search.origins import origins_of

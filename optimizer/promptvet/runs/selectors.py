@@ -4,7 +4,7 @@
     vet         GivenChallengers    the best of the prompts and models that the user gives
     confirm     EarlierWinner       the finalist of an earlier run
 
-Each implements `pipeline.Selector`, and chooses from train cases alone. The helpers that they share come last.
+Each implements `pipeline.Selector`, and chooses from train cases alone. The steps that they share are in `selection.py`.
 
 A trial is a candidate with its results on train, and the rivals are the trials other than the baseline. A look is one
 significance test on held-out cases. A veto is a metric that acts as a hard rule, and a breach is a broken veto.
@@ -12,20 +12,19 @@ significance test on held-out cases. A veto is a metric that acts as a hard rule
 
 import math
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import pstdev
 from typing import Any, Literal
 
-from promptvet.config.prompts import Candidate, quoted_in
+from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError, InputError, some
-from promptvet.evaluation.comparison import Paired, compare, count_vetoes
-from promptvet.evaluation.scoring import diagnose
+from promptvet.evaluation.comparison import compare, count_vetoes
 from promptvet.notices import Notice, Warnings, kind_of, log, weight_of
 from promptvet.records import Attempt, Evaluation
-from promptvet.results import Challenger, OptimizeResult, Side, VetResult
+from promptvet.results import Challenger, OptimizeResult, VetResult
 from promptvet.runs import doubts
 from promptvet.runs.advice import before_look, cheaper_instead, power_from_train
 from promptvet.runs.budget import calls_per_case, held_out_scorings
@@ -43,6 +42,15 @@ from promptvet.runs.preflight.warnings import (
     vet_warnings,
 )
 from promptvet.runs.rival_models import rivals_may_fail
+from promptvet.runs.selection import (
+    breaches_on_train,
+    coming_look,
+    fair_comparison,
+    lost_calls,
+    nominate,
+    selection_on_train,
+    warn_of,
+)
 from promptvet.runs.session import Session, new_run, tracking_uri
 from promptvet.runs.tracking.launcher import without_password
 from promptvet.runs.train_checks import (
@@ -54,7 +62,7 @@ from promptvet.runs.train_checks import (
     why_breaks_added,
 )
 from promptvet.stats import ComingLook, shortfall
-from promptvet.verdict.decision import Breach, Decision, breaches, on_train_alone, without_challenger
+from promptvet.verdict.decision import Decision, on_train_alone, without_challenger
 from promptvet.verdict.evidence import Finalist
 from promptvet.verdict.holdout import UnseenCases
 from promptvet.verdict.looks import Sides
@@ -434,89 +442,3 @@ class EarlierWinner:
             remarks=[reason for reason in findings.decision.reasons if kind_of(reason) in CARRIED_REMARKS],
             details={name: getattr(result, name) for name in carried_fields},
         )
-
-
-def fair_comparison(
-    experiment: Experiment, baseline: Evaluation, challenger: Evaluation, examples: Collection[str] = ()
-) -> Paired:
-    """Compares on train, without the cases that the challenger's prompt quotes or holds as `examples`."""
-    shown = {*examples, *quoted_in(challenger.candidate.text, challenger.cases, baseline.candidate.text)}
-    return compare(baseline, challenger, experiment.scoring.objective).where(lambda pair: pair.id not in shown)
-
-
-def coming_look(session: Session) -> ComingLook:
-    """Returns the sample size, alpha and margin of the coming held-out test, which a selector may use.
-
-    The sample size is estimated from the share of train cases that are independent and count towards the objective, so
-    that the content of the held-out cases never influences a choice.
-    """
-    experiment = session.experiment
-    cases, confirm = experiment.cases, experiment.settings.confirm
-    groups = {cases.identity.group(case) for case in cases.train if experiment.scoring.objective.counts(case)}
-    independent = round(len(cases.holdout) * len(groups) / max(1, len(cases.train)))
-    return ComingLook(independent, session.run.alpha or confirm.alpha, confirm.margin)
-
-
-def nominate(plan: Plan, baseline: Evaluation, best: Evaluation, gain: float, trials: int) -> Nomination:
-    """Returns the best candidate as the finalist, to be tested on the experiment's own held-out cases."""
-    experiment, cases = plan.experiment, plan.experiment.cases
-    finalist = Finalist(
-        train=Sides(baseline.sorted(), best.sorted()),
-        train_gain=gain,
-        train_breaches=breaches_on_train(experiment, baseline, best),
-        trials=trials,
-    )
-    unseen = UnseenCases(plan.testable, repeats=len(cases.holdout) - len(cases.confirmable))
-    return Nomination(finalist, _side(experiment, baseline, best, best.candidate), unseen)
-
-
-def selection_on_train(
-    session: Session,
-    outcome: Nomination | Decision,
-    baseline: Evaluation,
-    best: Evaluation,
-    gain: float,
-    trials: int,
-    remarks: Sequence[Notice],
-    details: Mapping[str, Any],
-) -> Selection:
-    """Returns the selection of a run that scored candidates on train, with a diagnosis of the `best` one's failures."""
-    experiment = session.experiment
-    others = [trial.cases for _, trial in sorted(session.trials.items()) if trial.candidate != best.candidate.id]
-    # Saved scores come with no prompt, so the winner is shown against the one that it would replace.
-    shown_as = replace(experiment.baseline, model=baseline.candidate.model)
-    return Selection(
-        outcome=outcome,
-        baseline=baseline,
-        best=best,
-        baseline_side=_side(experiment, baseline, baseline, shown_as),
-        train_gain=gain,
-        train_keys=sorted(experiment.cases.identity.keys(experiment.cases.train)),
-        trials=trials,
-        dropped=session.dropped,
-        remarks=remarks,
-        details={**details, "diagnosis": diagnose(best, others, experiment.scoring)},
-    )
-
-
-def _side(experiment: Experiment, baseline: Evaluation, train: Evaluation, candidate: Candidate) -> Side:
-    summary = experiment.summarize(train, baseline)
-    return Side(prompts=candidate.prompts, model=candidate.model, params=candidate.params, train=summary, holdout=None)
-
-
-def breaches_on_train(experiment: Experiment, baseline: Evaluation, best: Evaluation) -> list[Breach]:
-    return breaches(count_vetoes(experiment.scoring.vetoes, best, baseline), held_out=False)
-
-
-def lost_calls(rivals: Sequence[Evaluation]) -> list[Notice]:
-    """Returns a notice of how many of the rivals' attempts were lost to an outage, if any were."""
-    lost = sum(len(rival.lost_attempts) for rival in rivals)
-    return [Notice("verdict.lost_calls", calls=lost)] if lost else []
-
-
-def warn_of(session: Session, notices: Iterable[Notice]) -> list[Notice]:
-    """Warns of each notice, and returns them."""
-    listed = list(notices)
-    for notice in listed:
-        session.warn(notice)
-    return listed
