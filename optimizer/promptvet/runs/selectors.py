@@ -4,7 +4,7 @@
     vet         GivenChallengers    the best of the prompts and models that the user gives
     confirm     EarlierWinner       the finalist of an earlier run
 
-Each implements `pipeline.Selector`, and chooses from train cases alone. The steps that they share are in `selection.py`.
+Each implements `pipeline.Selector`, and chooses from train cases alone. `selection.py` has their shared steps.
 
 A trial is a candidate with its results on train, and the rivals are the trials other than the baseline. A look is one
 significance test on held-out cases. A veto is a metric that acts as a hard rule, and a breach is a broken veto.
