@@ -16,7 +16,7 @@ from promptvet.notices import WEIGHTS, Notice, Warnings, from_data, say, to_data
 from promptvet.runs.journal.store import Journal
 from promptvet.verdict.decision import Decision
 from promptvet_metrics import Transcript
-from promptvet_metrics.reasons import Reason
+from promptvet_metrics.reasons import Reason, read_section, recognised
 from support import ROOT
 
 
@@ -97,44 +97,14 @@ def test_a_wrong_notice_in_the_source_would_be_found(needed, code):
     assert len(list(mistakes_in(code, needed))) == 1
 
 
-ERRORS = ("InputError", "ExportRefused", "EvaluationError", "Problems", "problems.append", "problems.extend")
-# The files and folders whose errors are not all notices yet. Take names off this list, and add none.
-STILL_IN_ENGLISH = (
-    "cases/fields.py",
-    "cases/files.py",
-    "cases/generation/",
-    "cases/importing/",
-    "cases/json_yaml.py",
-    "cases/lock.py",
-    "cases/reading.py",
-    "cases/sheets.py",
-    "cases/split.py",
-    "cases/tables.py",
-    "cases/workbook.py",
-    "commands/cases_add.py",
-    "commands/cases_generate.py",
-    "commands/cases_import.py",
-    "commands/eval.py",
-    "commands/incoming_cases.py",
-    "commands/validate.py",
-    "commands/verdicts.py",
-    "config/loading.py",
-    "config/prompts.py",
-    "evaluation/agents/builtin.py",
-    "evaluation/agents/external.py",
-    "evaluation/calibration/labels.py",
-    "evaluation/scoring.py",
-    "outputs/review/",
-    "outputs/wording.py",
-    "runs/journal/upkeep.py",
-    "runs/preflight/case_checks.py",
-    "runs/preflight/challengers.py",
-    "runs/preflight/loading.py",
-    "runs/selectors.py",
-    "runs/session.py",
-    "runs/tracking/",
-    "search/strategies/__init__.py",
-    "verdict/locks.py",
+ERRORS = (
+    "InputError",
+    "ExportRefused",
+    "EvaluationError",
+    "CaseError",
+    "Problems",
+    "problems.append",
+    "problems.extend",
 )
 
 
@@ -170,9 +140,8 @@ def sources():
 
 
 def test_no_error_in_the_source_is_plain_text():
-    converted = {name: code for name, code in sources().items() if not name.startswith(STILL_IN_ENGLISH)}
-    assert converted
-    assert [(name, line) for name, code in converted.items() for line in plain_errors_in(code)] == []
+    assert sources()
+    assert [(name, line) for name, code in sources().items() for line in plain_errors_in(code)] == []
 
 
 @pytest.mark.parametrize(
@@ -196,6 +165,14 @@ def test_the_catalogue_names_every_list_of_choices(needed):
     names = {name for call in calls if ast.unparse(call.func) == "suggest" for name in literal_kinds(call.args[-1])}
     assert names
     assert {f"choices.{name}" for name in names} <= set(needed["Notice"])
+
+
+@pytest.mark.parametrize("key", read_section(Reason.catalogues, "library", "en"))
+def test_a_librarys_message_is_recognised_as_its_own_entry_and_keeps_its_english(needed, key):
+    english = Reason(f"library.{key}", **dict.fromkeys(needed["Reason"][f"library.{key}"], "x")).english
+    found = recognised(english)
+    assert (found.kind, found) == (f"library.{key}", english)
+    assert type(recognised(f"\n{english}")) is str
 
 
 def nested():

@@ -176,7 +176,7 @@ class Efficiency(ExpectingCalls, frozen=True):
         """Returns the number of calls that are needed."""
         if isinstance(value, (int, float)) or (isinstance(value, str) and value.strip().isdecimal()):
             if not as_text(value).strip().isdecimal():
-                raise ValueError(f"{value} is no number of calls. Write a whole number, or the list of calls")
+                raise ValueError(Reason("metric_option.not_a_count", value=value))
             return int(value)
         return len(expected_calls(value))
 
@@ -202,7 +202,7 @@ class ToolSchema(ToolMetric, ValueMetric, frozen=True):
             return None
         tools: list[Any] = [tool.get("function", tool) if isinstance(tool, Mapping) else {} for tool in as_list(value)]
         if not all(isinstance(tool, Mapping) and isinstance(tool.get("name"), str) for tool in tools):
-            raise ValueError("value must list the tools. Write each as {name: search, parameters: a JSON Schema}")
+            raise ValueError(Reason("metric_option.tools"))
         return {tool["name"]: schema_validator(tool.get("parameters") or {}) for tool in tools}
 
     def measure_calls(self, calls: list[ToolCall], case: Case, transcript: Transcript) -> Score:
@@ -360,7 +360,7 @@ class Cap(Metric, frozen=True):
     unit: ClassVar[str]
     reason_kind: ClassVar[str]
     """The key of the message that reports the amount and the limit."""
-    if_unknown: ClassVar[str] = "Have the agent report its `usage`"
+    if_unknown: ClassVar[str] = Reason("metric_error.report_usage")
     """The advice for a transcript that does not give the amount."""
 
     max: float = Field(ge=0, allow_inf_nan=False)
@@ -373,16 +373,16 @@ class Cap(Metric, frozen=True):
         """Returns 1 if the amount is within the limit. Raises ValueError if it is unknown."""
         amount = self.amount(transcript)
         if amount is None:
-            raise ValueError(f"the reply does not say how many {self.unit} it took. {self.if_unknown}")
+            raise ValueError(Reason("metric_error.amount_unknown", unit=self.unit, advice=self.if_unknown))
         return Score(round(amount, 12) <= self.max, Reason(self.reason_kind, amount=amount, most=self.max))
 
 
 class Latency(Cap, frozen=True):
     """`latency`: whether the answer took at most `max` milliseconds."""
 
-    unit: ClassVar[str] = "milliseconds"
+    unit: ClassVar[str] = Reason("metric_phrase.unit_milliseconds")
     reason_kind: ClassVar[str] = "metric.milliseconds"
-    if_unknown: ClassVar[str] = "Give the transcript its `latency_ms`"
+    if_unknown: ClassVar[str] = Reason("metric_error.report_latency")
 
     def amount(self, transcript: Transcript) -> float | None:
         """Returns the milliseconds taken."""
@@ -392,7 +392,7 @@ class Latency(Cap, frozen=True):
 class Tokens(Cap, frozen=True):
     """`tokens`: whether input and output came to at most `max` tokens."""
 
-    unit: ClassVar[str] = "tokens"
+    unit: ClassVar[str] = Reason("metric_phrase.unit_tokens")
     reason_kind: ClassVar[str] = "metric.tokens"
 
     def amount(self, transcript: Transcript) -> float | None:
@@ -405,7 +405,7 @@ class Tokens(Cap, frozen=True):
 class Cost(Cap, frozen=True):
     """`cost`: whether the answer cost at most `max` US dollars."""
 
-    unit: ClassVar[str] = "USD"
+    unit: ClassVar[str] = Reason("metric_phrase.unit_usd")
     reason_kind: ClassVar[str] = "metric.usd"
 
     def amount(self, transcript: Transcript) -> float | None:
@@ -416,7 +416,7 @@ class Cost(Cap, frozen=True):
 class Steps(Cap, frozen=True):
     """`steps`: whether the agent made at most `max` tool calls."""
 
-    unit: ClassVar[str] = "tool calls"
+    unit: ClassVar[str] = Reason("metric_phrase.unit_tool_calls")
     reason_kind: ClassVar[str] = "metric.steps"
 
     def amount(self, transcript: Transcript) -> float | None:

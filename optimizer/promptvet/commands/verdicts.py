@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from promptvet.cases.lock import read_lock
+from promptvet.commands.history import run_of
 from promptvet.config import loading
 from promptvet.config.loading import AnyExperiment, File
-from promptvet.config.objects import Objects, Prompt
+from promptvet.config.objects import Objects, Prompt, check_is_path
 from promptvet.config.rows import Rows, are_rows
 from promptvet.errors import InputError
 from promptvet.notices import Notice, Warnings
@@ -29,7 +30,7 @@ from promptvet.runs.journal.store import Journal, find_run, has_journal, open_jo
 from promptvet.runs.pipeline import run_pipeline
 from promptvet.runs.preflight.challengers import read_challengers, read_saved_baseline, without_part
 from promptvet.runs.preflight.code import with_baseline_version, with_code
-from promptvet.runs.preflight.loading import count_shown_as_train, open_experiment, with_cases_of
+from promptvet.runs.preflight.loading import count_shown_as_train, once_in_train, open_experiment, with_cases_of
 from promptvet.runs.preflight.revision import at_revision
 from promptvet.runs.preflight.seal_checks import check_can_give_verdict, goal_warnings
 from promptvet.runs.preflight.warnings import check_can_change
@@ -118,21 +119,24 @@ def vet(
     texts = Objects()
     files = [_prompt_option(prompt, number, texts) for number, prompt in enumerate(_listed(prompts), 1)]
     aliases = list(map(str, _listed(models)))
-    if against is not None and isinstance(experiment, loading.Experiment):
-        raise InputError(Notice("python.no_revision", place=repr(experiment)))
+    if isinstance(experiment, loading.Experiment):
+        if against is not None:
+            raise InputError(Notice("python.no_revision", place=repr(experiment)))
+        for file in files:
+            if Path(name := file.partition("=")[2] or file).absolute() not in texts.prompts:
+                check_is_path(name, "prompts")
     baselines = {"--against": against, "--without": without, "--baseline": baseline}
     given = [option for option, value in baselines.items() if value is not None]
     if len(given) > 1:
-        raise InputError(f"{given[0]} and {given[1]} each name the baseline. Give one of the two.")
+        raise InputError(Notice("vet_error.two_baselines", first=given[0], second=given[1]))
     if against_url is not None and against is None:
-        raise InputError("--against-url: goes with --against, which names the revision that it serves. Add that.")
+        raise InputError(Notice("vet_error.url_alone"))
     if without is not None and no_worse:
-        raise InputError("--without: tests whether the part helps, so leave out --no-worse.")
+        raise InputError(Notice("vet_error.without_no_worse"))
     if reset_anchor and train_only:
-        raise InputError("--reset-anchor: takes the baseline's held-out scores, so leave out --train-only.")
+        raise InputError(Notice("vet_error.anchor_train_only"))
     if not files and not aliases and not given:
-        options_to_give = "`--prompt`, `--model`, `--against`, `--without` or `--baseline`"
-        raise InputError(f"vet: there is nothing to compare. Give {options_to_give}.")
+        raise InputError(Notice("vet_error.nothing"))
 
     warnings = Warnings()
     overrides = {"confirm": {"repeat": repeat}}
@@ -233,7 +237,7 @@ def confirm(
         counted_as_train = [case for case in loaded.cases.holdout if case.id in was_train]
         train = [*loaded.cases.train, *tuned_on, *earlier.findings.unscored, *counted_as_train]
         shown = shown_among(given, loaded.cases.identity, locks)
-        seen = [*train, *(case for case in given if case.id in shown)]
+        seen = [*train, *(case for case in given if case.id in shown), *once_in_train(loaded, given)]
         unseen = splitter.unseen_among(
             given, train=seen, train_keys={*earlier.findings.train_keys, *journal.train_keys()}
         )
@@ -253,7 +257,7 @@ def _plan(
     if baseline.without:
         claim = Claim.named("better", experiment.settings.confirm)
     if reset_anchor and claim.needs_gain:
-        raise InputError("--reset-anchor: only a claim with a margin has an anchor. Add --no-worse, or leave it out.")
+        raise InputError(Notice("vet_error.anchor_needs_margin"))
     if saved_scores is not None and experiment.is_sealed:
         raise InputError(Notice("sealing.no_saved_scores"))
     if saved_scores is not None:
@@ -313,24 +317,23 @@ def _options(values: dict[str, object]) -> list[str]:
 
 def _run_with_winner(journal: Journal, run: str | loading.Experiment | None) -> Run:
     """Returns the run whose winner is to be confirmed. Raises InputError if it has no winner that can be."""
-    earlier = find_run(journal, run, with_verdict=True)
+    earlier = run_of(journal, run, with_verdict=True)
     if earlier.tunes_rubric:
-        raise InputError(f"Run {earlier.id} tuned a rubric. Label more rows, and run `calibrate --improve` again.")
+        raise InputError(Notice("vet_error.tuned_rubric", run=earlier.id))
     # An unfinished `confirm` stands for the run whose winner it was testing.
     if earlier.search and not earlier.result:
         earlier = journal.run(earlier.search)
     result = stored_result(journal, earlier, OptimizeResult)
     if not result.winner:
-        raise InputError(f"Run {earlier.id} is {result.verdict}: it has no winner to confirm. Name another run.")
+        raise InputError(Notice("vet_error.no_winner", run=earlier.id, verdict=result.verdict))
     if result.saved_scores:
-        raise InputError(
-            f"Run {earlier.id} was tested against saved scores, and the old model has none for fresh cases. "
-            "If it still answers, save more cases with `eval --split all --save-baseline F`, and `vet` again."
-        )
+        raise InputError(Notice("vet_error.saved_scores", run=earlier.id))
     return earlier
 
 
 def _check_unchanged(experiment: Experiment, earlier: Run) -> None:
     now = experiment.fingerprint()
     if changed := [part for part in MEASURED_WITH if now.get(part) != earlier.fingerprint.get(part)]:
-        raise InputError(f"{experiment.source.label}: {', '.join(changed)} changed since run {earlier.id}. Undo that.")
+        raise InputError(
+            Notice("vet_error.changed", place=experiment.source.label, changed=", ".join(changed), run=earlier.id)
+        )

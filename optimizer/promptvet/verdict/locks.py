@@ -187,13 +187,11 @@ def _holders_copy(seal: Seal) -> Path:
     return holders_folder() / f"{seal.cipher.salt}.evidence"
 
 
-def _parse_copy(text: str, place: object) -> EvidenceCopy:
+def _parse_copy(text: str, place: str | Path) -> EvidenceCopy:
     try:
         return TypeAdapter(EvidenceCopy).validate_json(text)
     except ValidationError:
-        raise InputError(
-            f"{place}: cannot be read. Upgrade promptvet if a newer one wrote it, or restore it."
-        ) from None
+        raise InputError(Notice("file.unreadable_copy", place=place)) from None
 
 
 def _with_evidence(copy: EvidenceCopy, name: str, lock: Lock) -> str:
