@@ -6,7 +6,7 @@ from typing import Any
 
 from promptvet.config.prompts import Candidate, quoted_in
 from promptvet.evaluation.comparison import Paired, compare, count_vetoes
-from promptvet.evaluation.scoring import diagnose
+from promptvet.evaluation.diagnosis import diagnose
 from promptvet.notices import Notice
 from promptvet.records import Evaluation
 from promptvet.results import Side

@@ -53,7 +53,6 @@ from promptvet.config.prompts import Candidate, all_fields
 from promptvet.config.rows import Rows
 from promptvet.errors import InputError, Problems
 from promptvet.evaluation.agents.builtin import check_agent
-from promptvet.evaluation.agents.command import command_problems
 from promptvet.evaluation.agents.workspace import files_folders, folder_for
 from promptvet.evaluation.calibration.labels import JUDGE_VERDICTS
 from promptvet.evaluation.scoring import Scoring
@@ -62,6 +61,7 @@ from promptvet.runs.experiment import Experiment
 from promptvet.runs.journal.store import past_runs
 from promptvet.runs.preflight.case_checks import argument_fields, blind_model_problems, check_fields, template_problems
 from promptvet.runs.preflight.code import own_outputs, with_code
+from promptvet.runs.preflight.command_checks import command_problems
 from promptvet.runs.preflight.experiment_checks import (
     build_scoring,
     check_gate,
@@ -70,7 +70,7 @@ from promptvet.runs.preflight.experiment_checks import (
     check_scorable,
     check_tracking,
 )
-from promptvet.runs.preflight.seal_checks import check_seal_not_lost
+from promptvet.runs.preflight.seal_checks import check_seal_not_lost, loading_only_sealed_code
 from promptvet.runs.preflight.workspaces import with_parents
 from promptvet.verdict.holdout import Splitter
 from promptvet.verdict.locks import read_locks
@@ -98,6 +98,7 @@ def open_experiment(
         return load_experiment(source, lock, searching=searching, calling=calling, starting=starting, warn=warn)
 
 
+@loading_only_sealed_code
 def load_experiment(
     source: Source,
     lock: Lock,
@@ -351,6 +352,7 @@ class PartialExperiment:
         return entry.case
 
 
+@loading_only_sealed_code
 def open_partial_experiment(source: Source, warn: Warn) -> PartialExperiment:
     """Loads an experiment whose case files may be missing or empty, and saves the split of new cases in the lock file.
 
@@ -402,6 +404,7 @@ def case_reader(
     return CaseReader(settings.cases, folder, used, settings.agent.recorded, settings.goal_field, labels)
 
 
+@loading_only_sealed_code
 def check_cases(
     source: Source,
     baseline: Candidate,
