@@ -1,15 +1,15 @@
 """The selector of `optimize`, which picks the finalist by searching for a better prompt on the train cases.
 
 It connects a run to the `search` package: it builds the strategy's task, records each trial (a candidate with its
-results on train), and nominates the best one for the held-out test. `selectors.py` has what all selectors share.
+results on train), and nominates the best one for the held-out test. `selection.py` has the steps that it shares.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from promptvet.cases.fields import steps_of, with_secret_goal
 from promptvet.cases.split import record_train_use
-from promptvet.config.prompts import Candidate
 from promptvet.config.settings import Budget
 from promptvet.errors import EvaluationError, OutOfBudget
 from promptvet.models.prices import pricing_of
@@ -18,19 +18,14 @@ from promptvet.records import Evaluation
 from promptvet.results import Suspect
 from promptvet.runs import doubts
 from promptvet.runs.budget import BudgetedRunner, opening_cases, proposer_tokens, search_budget, search_cases
-from promptvet.runs.experiment import Plan
+from promptvet.runs.experiment import Experiment, Plan
 from promptvet.runs.journal.records import Run
 from promptvet.runs.journal.store import Journal
 from promptvet.runs.pipeline import Nomination, Selection, check_baseline, has_too_many_errors
 from promptvet.runs.preflight.case_checks import reads_only_text
-from promptvet.runs.preflight.warnings import (
-    check_can_optimize,
-    next_look,
-    search_warnings,
-)
+from promptvet.runs.preflight.warnings import check_can_optimize, next_look, search_warnings
 from promptvet.runs.rival_models import rivals_may_fail
-from promptvet.runs.selectors import (
-    Invocation,
+from promptvet.runs.selection import (
     breaches_on_train,
     coming_look,
     fair_comparison,
@@ -38,17 +33,19 @@ from promptvet.runs.selectors import (
     nominate,
     selection_on_train,
     warn_of,
-    why_none_won,
 )
+from promptvet.runs.selectors import Invocation
 from promptvet.runs.session import Session
+from promptvet.runs.train_checks import added_cases, why_breaks_added
 from promptvet.search.origins import origins_of
 from promptvet.search.proposers.pictures import SeeingProposer
-from promptvet.search.recipe import Proposal, Recipe, Trial
+from promptvet.search.recipe import Trial
 from promptvet.search.scorer import Scorer
-from promptvet.search.strategies import strategy_for
-from promptvet.search.strategy import Choice, run_search
+from promptvet.search.strategies import FixedFinalist, strategy_for
+from promptvet.search.strategy import run_search
 from promptvet.search.task import Task, search_settings
 from promptvet.verdict.decision import Decision, without_finalist
+from promptvet.verdict.looks import Sides
 from promptvet_metrics import Case
 
 
@@ -80,7 +77,8 @@ class Search:
         experiment = plan.experiment
         runner = BudgetedRunner(session, plan.claim.needs_gain)
         finalist = session.run.finalist
-        cases = search_cases(experiment) if finalist else opening_cases(experiment)
+        strategy = FixedFinalist(finalist) if finalist else strategy_for(experiment.settings.search)
+        cases = opening_cases(experiment, strategy)
         (initial,) = runner.score([(experiment.baseline, cases)], phase="baseline")
         initial = _checked_baseline(session, runner, initial)
         warn_of(session, doubts.truncation(initial))
@@ -101,7 +99,6 @@ class Search:
         # A strategy may read a case, or show it as an example, without ever scoring it.
         record_train_use(task.train, experiment.cases, experiment.lock_path)
         scorer = Scorer(task, initial, runner, record, session.record_drop)
-        strategy = _AlreadyChosen(finalist) if finalist else strategy_for(experiment.settings.search)
         with rivals_may_fail(session, experiment.settings.searched_models, experiment.baseline) as rival_models:
             searched = run_search(strategy, task, scorer)
         _checked_baseline(session, runner, scorer.baseline.evaluation)
@@ -117,7 +114,7 @@ class Search:
         baseline, *rivals = (trial.evaluation for trial in searched.trials)
         best = baseline if searched.best is scorer.baseline else searched.best.evaluation.on_cases_of(baseline)
         gain = searched.gain
-        remarks = why_none_won(experiment, baseline, rivals, searched.out_of_budget) if best is baseline else []
+        remarks = _why_none_won(experiment, baseline, rivals, searched.out_of_budget) if best is baseline else []
         remarks += rival_models.remarks(rivals)
         remarks += warn_of(session, searched.remarks)
         remarks += lost_calls(rivals)
@@ -154,25 +151,6 @@ class Search:
         return replace(selection, unscored=unscored, example_blocks=blocks)
 
 
-@dataclass(frozen=True)
-class _AlreadyChosen:
-    """Stands in for the strategy of a run that has its `finalist` from an earlier release. Every reply is cached."""
-
-    finalist: Candidate
-    opening = None
-
-    def min_scorings(self, cases: int, variants: int) -> int:
-        return cases
-
-    def run(self, task: Task, scorer: Scorer) -> Choice:
-        change = Notice("trial.change_inherited")
-        proposal = Proposal(Recipe.of(self.finalist, task.syntax, task.origins), change)
-        if trial := scorer.admit("given", proposal, scorer.baseline):
-            scorer.score([trial], task.train)
-            scorer.settle(trial, "kept", Notice("trial.why_chosen"))
-        return Choice(scorer.best)
-
-
 def _checked_baseline(session: Session, runner: BudgetedRunner, baseline: Evaluation) -> Evaluation:
     """Returns the baseline's results. Raises EvaluationError if too many are errors.
 
@@ -185,6 +163,17 @@ def _checked_baseline(session: Session, runner: BudgetedRunner, baseline: Evalua
             baseline = Evaluation(baseline.candidate, baseline.results | more.results)
     check_baseline(session, baseline)
     return baseline
+
+
+def _why_none_won(
+    experiment: Experiment, baseline: Evaluation, rivals: Sequence[Evaluation], out_of_budget: bool
+) -> list[Notice]:
+    """Returns what held back a search that found no finalist, if it was the vetoes or the budget."""
+    broken = [breaches_on_train(experiment, baseline, rival) for rival in rivals if rival.answered]
+    if broken and all(broken) and not breaches_on_train(experiment, baseline, baseline):
+        vetoes = dict.fromkeys(breach.veto for of_rival in broken for breach in of_rival)
+        return [Notice("verdict.all_vetoed", vetoes=", ".join(vetoes))]
+    return [Notice("verdict.out_of_budget")] if out_of_budget else []
 
 
 def _masked(suspect: Suspect, session: Session) -> Suspect:
@@ -209,10 +198,15 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         variants = {Notice("trial.change_inherited"): session.run.inherited, **variants}
     has_prices = all(pricing_of(settings.endpoint(alias)) for alias in settings.searched_models)
     places = experiment.source.parts
+    origins = origins_of(places, experiment.baseline.prompts, settings.syntax, settings.agent.is_own)
     ask_proposer = None
     if alias := settings.proposer_model:
         may_see = not reads_only_text(settings.endpoint(alias))
         ask_proposer = SeeingProposer(runner.ask_proposer, alias, may_see, session.warn)
+    # Against saved scores, the search's first prompt may fail such a case too, and its children need not mend that.
+    passed_ids = {case_id for case_id, result in initial.results.items() if result.passed}
+    added = [case for case in added_cases(experiment) if case.id in passed_ids]
+    baseline = plan.baseline.saved_results(initial.results) or initial
     return Task(
         baseline=experiment.baseline,
         variants=variants,
@@ -235,8 +229,10 @@ def _search_task(plan: Plan, session: Session, initial: Evaluation, runner: Budg
         proposer_tokens=proposer_tokens(settings),
         goal_field=settings.goal_field,
         places=places,
-        origins=origins_of(places, experiment.baseline.prompts, settings.syntax, settings.agent.is_own),
+        origins=origins,
         has_workspace=bool(settings.agent.workspace),
         group_of=experiment.cases.identity.group,
         steps_of=steps_of,
+        may_quote_cases=strategy_for(search).quotes_cases and search.examples > 0 and not origins,
+        why_refuted=lambda evaluation: why_breaks_added(plan, session, added, Sides(baseline, evaluation)),
     )
