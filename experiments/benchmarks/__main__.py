@@ -23,6 +23,7 @@ BENCHMARKS = {
     "model-change": "a search for a cheaper model, and a migration",
     "expected-cost": "the estimate of `validate` against what `optimize` spends",
     "throughput": "how busy `eval` and `optimize` keep a server",
+    "commands": "the CPU time and peak memory of every command",
     "tracking": "the CPU that copying a run to MLflow takes",
     "copies": "what copies of a large repository cost",
     "journal": "how CPU time and the journal grow over many runs",

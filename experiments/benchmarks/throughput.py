@@ -131,15 +131,17 @@ class SlowServer:
     It has one thread and parses little, so that it takes next to no CPU from the command that is measured.
     """
 
-    def __init__(self, spell=ROUTES["base_url"][2]):
+    def __init__(self, spell=ROUTES["base_url"][2], answer=None, delay=REPLY_SECONDS):
         self._spell = spell
+        self._answer = answer or _answer
+        self._delay = delay
         self.spans = []
 
     @contextmanager
-    def serving(self):
+    def serving(self, port=0):
         """Serves in the background, and yields the address."""
         loop = asyncio.new_event_loop()
-        server = loop.run_until_complete(asyncio.start_server(self._serve_connection, "127.0.0.1", 0, backlog=512))
+        server = loop.run_until_complete(asyncio.start_server(self._serve_connection, "127.0.0.1", port, backlog=512))
         threading.Thread(target=loop.run_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
@@ -152,9 +154,9 @@ class SlowServer:
                 length = int(head.lower().partition(b"content-length:")[2].partition(b"\r")[0])
                 request = json.loads(await reader.readexactly(length))
                 started = time.monotonic()
-                await asyncio.sleep(REPLY_SECONDS)
+                await asyncio.sleep(self._delay)
                 self.spans.append((started, time.monotonic()))
-                body = json.dumps(self._spell(_answer(request))).encode()
+                body = json.dumps(self._spell(self._answer(request))).encode()
                 headers = f"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
                 writer.write(headers.encode() + body)
         except (asyncio.IncompleteReadError, ConnectionError):

@@ -1,16 +1,12 @@
 """The CPU that copying a `vet` to an existing MLflow store takes, beside the command's own."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from experiments.benchmarks.harness.commands import environment, promptvet_without_mlflow, run_command
+from experiments.benchmarks.harness.commands import copy_to_mlflow, promptvet_without_mlflow, run_command
 from experiments.benchmarks.harness.files import print_table
 from experiments.benchmarks.throughput import SlowServer, write_experiment
-from promptvet.runs.tracking.launcher import QUIET_MLFLOW
 
 RUNS = 3
 
@@ -37,13 +33,4 @@ def _row(cases):
 def _vet_and_copy(folder, number):
     (folder / "new.md").write_text(f"Answer yes or no, by rule {number}.")
     vet = run_command(folder, "vet", "--prompt", "new.md", program=promptvet_without_mlflow())
-    before = os.times()
-    subprocess.run(
-        [sys.executable, "-m", "promptvet.runs.tracking.mirror", folder / ".promptvet"],
-        input=vet.result["run"].encode(),
-        env=QUIET_MLFLOW | environment() | {"MLFLOW_TRACKING_URI": vet.result["mlflow"]["uri"]},
-        capture_output=True,
-        check=True,
-    )
-    after = os.times()
-    return vet.cpu_seconds, after.children_user + after.children_system - before.children_user - before.children_system
+    return vet.cpu_seconds, copy_to_mlflow(folder, vet.result["run"]).cpu_seconds

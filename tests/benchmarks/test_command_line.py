@@ -7,9 +7,11 @@ from contextlib import closing
 from importlib import import_module
 
 import pytest
+import typer
 
-from experiments.benchmarks import journal
+from experiments.benchmarks import commands, journal
 from experiments.benchmarks.__main__ import BENCHMARKS, PROGRAM, main
+from promptvet.cli.app import app
 from support import ROOT
 
 
@@ -55,3 +57,21 @@ def test_the_conversations_with_a_simulated_customer_replay(tmp_path, capsys):
     assert main(["customer", "--replay", "--work", str(tmp_path)]) == 0
     scores = re.findall(r"^# \S+: (.*)", capsys.readouterr().out, re.MULTILINE)
     assert [float(score) == 1 for score in scores] == [True, True, False]
+
+
+def test_the_commands_benchmark_has_every_command():
+    program = typer.main.get_command(app).commands
+    names = {*program, *(f"cases {name}" for name in program["cases"].commands)} - {"cases"}
+    assert set(commands.COMMANDS) == names
+
+
+def test_the_commands_benchmark_measures_only_what_is_missing(tmp_path, capsys):
+    options = ["commands", "--cases", "40", "--lengths", "long", "--port", "0", "--work", str(tmp_path), "--commands"]
+    assert main([*options, "validate"]) == 0
+    (row,) = re.findall(r"\| `validate` \| \d+\.\d s, \d{2,4} MB \|", capsys.readouterr().out)
+    assert main([*options, "validate", "review"]) == 0
+    table, progress = capsys.readouterr()
+    assert row in table
+    assert re.findall(r"40-long, (\w+)", progress) == ["review"]
+    assert main([*options, "show"]) == 1
+    assert "Add 'vet' to --commands" in capsys.readouterr().err

@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass
 
 from experiments.benchmarks.harness.files import ROOT, BenchmarkError, print_table
+from promptvet.runs.journal.records import local_uri
+from promptvet.runs.tracking.launcher import QUIET_MLFLOW
 
 # What follows `python` to start promptvet as its users do.
 PROMPTVET = ("-m", "promptvet")
@@ -21,6 +23,14 @@ class Finished:
 
     result: dict
     cpu_seconds: float
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The user and system CPU time of a process and the children that it waited for, and the largest one's memory."""
+
+    cpu_seconds: float
+    peak_megabytes: float
 
 
 def promptvet_without_mlflow():
@@ -42,13 +52,37 @@ def run_command(folder, command, *arguments, program=PROMPTVET):
         subprocess.Popen(words, cwd=folder, env=environment(), stdout=subprocess.PIPE, stderr=log) as process,
     ):
         output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
+        usage = wait_for(process)
     # Exit code 1 is a verdict other than `confirmed`, or a gate that failed.
     if process.returncode not in (0, 1) or not output:
         last_lines = (folder / "log.txt").read_text(encoding="utf-8").splitlines()[-5:]
         raise BenchmarkError("\n".join([f"{folder}: `{command}` exited with code {process.returncode}.", *last_lines]))
-    return Finished(json.loads(output), usage.ru_utime + usage.ru_stime)
+    return Finished(json.loads(output), usage.cpu_seconds)
+
+
+def copy_to_mlflow(folder, run_id):
+    """Runs the process that a command would have started to copy its run to MLflow, and returns its `Usage`."""
+    home = folder.resolve() / ".promptvet"
+    words = [sys.executable, "-m", "promptvet.runs.tracking.mirror", home]
+    variables = QUIET_MLFLOW | environment() | {"MLFLOW_TRACKING_URI": local_uri(home)}
+    with (
+        (folder / "log.txt").open("w") as log,
+        subprocess.Popen(words, env=variables, stdin=subprocess.PIPE, stdout=log, stderr=log) as process,
+    ):
+        process.stdin.write(run_id.encode())
+        process.stdin.close()
+        usage = wait_for(process)
+    if process.returncode:
+        raise BenchmarkError(f"The copy to MLflow failed. See {folder / 'log.txt'}")
+    return usage
+
+
+def wait_for(process):
+    """Waits for a process to end, and returns its `Usage`."""
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    units_per_megabyte = 2**20 if sys.platform == "darwin" else 2**10
+    return Usage(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / units_per_megabyte)
 
 
 def run_once(folder, step, command, *arguments):

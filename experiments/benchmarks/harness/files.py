@@ -58,7 +58,8 @@ def read_jsonl(path):
 
 def write_jsonl(path, rows):
     """Writes rows as JSON Lines."""
-    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def print_table(header, rows):

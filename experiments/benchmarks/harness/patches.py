@@ -14,5 +14,6 @@ def without_mlflow():
 
 
 if __name__ == "__main__":
-    with without_mlflow():
+    # `export` starts the copy from the launcher.
+    with without_mlflow(), patch("promptvet.runs.tracking.launcher.Mirror"):
         main()
