@@ -15,8 +15,9 @@ log that continue one conversation are one group too.
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import product
 from operator import itemgetter
 from typing import Any
@@ -24,6 +25,7 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 
 from promptvet.cases.dialogues import Dialogue, SeenTurns, continuations, turns_in
+from promptvet.cases.disjoint_sets import DisjointSets, linked_sets
 from promptvet.cases.fields import source_of, with_secret_goal
 from promptvet.cases.reading import SCORING_FIELDS, variables
 from promptvet.cases.typos import NEIGHBOURS, typo_families
@@ -41,6 +43,8 @@ MAX_WORDINGS = 12
 MAX_GROUPS_PER_TURN = 3
 # A run of digits is cut to this length, because Python refuses to parse a very long integer.
 MAX_DIGITS = 99
+# A command compares each case many times, so what is worked out from a text is kept, for this many texts.
+CACHED_TEXTS = 50_000
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class CaseIdentity:
     prompt_fields: list[str]
     by_input: bool
     joined: Mapping[str, str] = field(default_factory=dict)
+    _contents: dict[tuple[str, str], str] = field(default_factory=dict, repr=False, compare=False)  # Hashes so far.
 
     @classmethod
     def of(cls, settings: Settings, prompt_fields: list[str], cases: Sequence[Case]) -> "CaseIdentity":
@@ -80,16 +85,13 @@ class CaseIdentity:
         links = [(self._unjoined_group(case), f"id {source_of(case)}") for case in cases if source_of(case)]
         links += [(self._unjoined_group(case), f"id {case.id}") for case in cases if case.id in sources]
         links += continued
-        partition = disjoint_set(name for link in links for name in link)
-        for link in links:
-            partition.merge(*link)
         # A merged group takes the name of its original case's group. The name then stays the same as derived cases are
         # added, and a stored verdict still recognises the group.
         originals = {self._unjoined_group(case) for case in cases if case.id in sources and not source_of(case)}
         originals |= {earlier for earlier, _ in continued} - {later for _, later in continued}
         absent = {f"id {source}" for source in sources - {case.id for case in cases}}
         joined: dict[str, str] = {}
-        for members in sets_of(partition):
+        for members in linked_sets(links):
             name_without_original = digest(min(absent.intersection(members) or members), 12)
             joined |= dict.fromkeys(members, min(originals.intersection(members), default=name_without_original))
         return replace(self, joined=joined)
@@ -114,7 +116,11 @@ class CaseIdentity:
 
     def content(self, case: Case) -> str:
         """Returns the content hash, which covers everything that the agent is shown. Exact duplicates share it."""
-        return digest([normal(with_secret_goal(case).hashed_input, ignore_case=True), self.shown(case)], 12)
+        text, shown = as_text(with_secret_goal(case).hashed_input), self.shown(case)
+        key = text, digest(shown, 64)
+        if key not in self._contents:
+            self._contents[key] = digest([normal(text, ignore_case=True), shown], 12)
+        return self._contents[key]
 
     def question(self, case: Case) -> str:
         """Returns a hash that is the same for cases that should have the same answer."""
@@ -241,7 +247,12 @@ class Wordings:
 
 def input_hash(case: Case) -> str:
     """Returns a hash of the case's input alone, whatever its upper and lower case."""
-    return digest(normal(with_secret_goal(case).hashed_input, ignore_case=True), 12)
+    return _input_hash(as_text(with_secret_goal(case).hashed_input))
+
+
+@lru_cache(CACHED_TEXTS)
+def _input_hash(text: str) -> str:
+    return digest(normal(text, ignore_case=True), 12)
 
 
 def wording_hash(text: str) -> str:
@@ -256,6 +267,7 @@ def expectation_hash(case: Case) -> str:
     return digest([normal(with_secret_goal(case).hashed_input), normal(case.expected), expectations], 8)
 
 
+@lru_cache(CACHED_TEXTS)
 def bare(text: str) -> str:
     """Returns the text in lower case and normal width, without spaces or punctuation.
 
@@ -283,28 +295,24 @@ def near_duplicates(texts: Mapping[str, str], labels: Mapping[str, str]) -> list
     # The wordings that could be typos of each other, as they share a label and numbers, by their letters.
     comparable: defaultdict[tuple[str, str], dict[str, tuple[str, str, str]]] = defaultdict(dict)
     for case_id, text in sorted(texts.items()):
-        label, numbers, letters = labels[case_id], _numbers_in(text), bare(ATTACHMENT_MARK.sub("", text))
+        label, numbers, letters = labels[case_id], _numbers_in(text), _letters_in(text)
         ids_by_wording[label, numbers, letters].append(case_id)
-        # A lone digit that touches a letter may be a typo.
-        sure_numbers = _numbers_in(re.sub(r"(?i)(?<=[a-z])\d(?!\d)|(?<!\d)\d(?=[a-z])", "", text))
-        comparable[label, sure_numbers][letters] = label, numbers, letters
-    partition = disjoint_set(ids_by_wording)
+        comparable[label, _sure_numbers_in(text)][letters] = label, numbers, letters
+    partition = DisjointSets(ids_by_wording)
     for direction in (1, -1):
         ordered = sorted(ids_by_wording, key=lambda wording: (wording[:2], wording[2][::direction]))
         for index, wording in enumerate(ordered):
             for neighbour in ordered[index + 1 : index + 1 + NEIGHBOURS]:
                 if neighbour[:2] == wording[:2] and _is_near(wording[2], neighbour[2]):
                     partition.merge(wording, neighbour)
-    clusters = [wordings for wordings in sets_of(partition) if 1 < len(wordings) <= MAX_WORDINGS]
+    clusters = [wordings for wordings in partition.sets() if 1 < len(wordings) <= MAX_WORDINGS]
     for by_letters in comparable.values():
         clusters += [[by_letters[letters] for letters in family] for family in typo_families(by_letters)]
-    partition = disjoint_set(ids_by_wording)
+    partition = DisjointSets(ids_by_wording)
     for first, *others in clusters:
         for wording in others:
             partition.merge(first, wording)
-    id_sets = [
-        [case_id for wording in cluster for case_id in ids_by_wording[wording]] for cluster in sets_of(partition)
-    ]
+    id_sets = [[case_id for wording in cluster for case_id in ids_by_wording[wording]] for cluster in partition.sets()]
     return [sorted(ids) for ids in id_sets if len(ids) > 1]
 
 
@@ -334,22 +342,6 @@ def observations(texts: Sequence[Case], groups: Mapping[str, str]) -> dict[str, 
     return observation_by_id
 
 
-def disjoint_set(items: Iterable[Hashable]) -> Any:
-    """Returns SciPy's union-find structure, with each item in a set of its own."""
-    # Imported late: it takes a third of a second to load.
-    from scipy.cluster.hierarchy import DisjointSet
-
-    return DisjointSet(items)
-
-
-def sets_of(partition: Any) -> list[list[Any]]:
-    """Returns the sets of a `disjoint_set` in insertion order, which is the same in every process."""
-    members = defaultdict(list)
-    for item in partition:
-        members[partition[item]].append(item)
-    return list(members.values())
-
-
 def _near_positions(cases: Sequence[Case]) -> list[list[int]]:
     """Returns the `near_duplicates` by position, since cases from several files may share ids."""
     numbered = [replace(case, id=str(position)) for position, case in enumerate(cases)]
@@ -357,9 +349,23 @@ def _near_positions(cases: Sequence[Case]) -> list[list[int]]:
     return [sorted(map(int, ids)) for ids in id_sets]
 
 
+@lru_cache(CACHED_TEXTS)
+def _letters_in(text: str) -> str:
+    return bare(ATTACHMENT_MARK.sub("", text))
+
+
+@lru_cache(CACHED_TEXTS)
 def _numbers_in(text: str) -> str:
     """Returns the numbers in a text, as in "12 7" for "order 012, item 7". Near duplicates must agree on them."""
     return " ".join(str(int(digits[:MAX_DIGITS])) for digits in re.findall(r"\d+", text))
+
+
+@lru_cache(CACHED_TEXTS)
+def _sure_numbers_in(text: str) -> str:
+    """Like `_numbers_in`, but without any lone digit that touches a letter, which may be a typo."""
+    # A pattern that starts with the digit is several times as fast as one that starts by looking behind.
+    lone_digit = r"\d(?<!\d\d)(?!\d)(?i:(?<=[a-z]\d)|(?=[a-z]))"
+    return _numbers_in(re.sub(lone_digit, "", text))
 
 
 def _is_near(first: str, second: str) -> bool:

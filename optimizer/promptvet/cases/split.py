@@ -18,8 +18,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from promptvet.cases.disjoint_sets import DisjointSets
 from promptvet.cases.fields import DRAFT, is_generated, source_of, status_of
-from promptvet.cases.identity import CaseIdentity, disjoint_set, input_hash, sets_of
+from promptvet.cases.identity import CaseIdentity, input_hash
 from promptvet.cases.lock import Lock, open_lock, read_lock
 from promptvet.config.settings import Cases
 from promptvet.errors import InputError
@@ -346,7 +347,7 @@ def _follow_near_duplicates(
     group_index = {case.id: index for index, group in enumerate(groups) for case in group}
     ids_by_side = {"train": {case.id for case in train}, "holdout": {case.id for case in held_out}}
     max_joined = max(MIN_JOINED_CASES, (len(group_index) + len(train) + len(held_out)) * MAX_JOINED_SHARE)
-    partition = disjoint_set(range(len(groups)))
+    partition = DisjointSets(range(len(groups)))
     sides_near: defaultdict[int, set[str]] = defaultdict(set)
     for ids in near:
         indexes = [group_index[case_id] for case_id in ids if case_id in group_index]
@@ -366,7 +367,7 @@ def _follow_near_duplicates(
                 partition.merge(indexes[0], index)
     followers = []
     free_groups = []
-    for indexes in sets_of(partition):
+    for indexes in partition.sets():
         members = [case for index in indexes for case in groups[index]]
         sides = {side for index in indexes for side in sides_near[index]}
         if sides == {"holdout"}:

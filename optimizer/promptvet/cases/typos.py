@@ -13,6 +13,8 @@ from random import Random
 from rapidfuzz import process
 from rapidfuzz.distance import OSA, Levenshtein
 
+from promptvet.cases.disjoint_sets import linked_sets
+
 # Fewer texts than this show no pattern.
 MIN_FAMILY = 5
 # The shortest text in which one edit, or two, can be called typos.
@@ -40,7 +42,7 @@ def typo_families(texts: Collection[str]) -> Iterator[list[str]]:
     for typos, min_chars in MIN_CHARS.items():
         # Two misspellings differ from each other by the typos of both.
         links = [(one, other) for one, other, edits in pairs if edits <= 2 * typos and len(one) >= min_chars]
-        for similar in _connected(links):
+        for similar in map(sorted, linked_sets(links)):
             while len(similar) >= MIN_FAMILY and (family := _family_in(similar, typos)):
                 yield family
                 similar = sorted(set(similar).difference(family))
@@ -62,17 +64,6 @@ def _close_pairs(texts: Sequence[str], max_edits: int) -> list[tuple[str, str, i
             close = (edits <= max_edits).nonzero()[0].tolist()
             pairs += [(ordered[index], ordered[index + step], int(edits[index])) for index in close]
     return pairs
-
-
-def _connected(links: Sequence[tuple[str, str]]) -> list[list[str]]:
-    """Returns the sets of texts that the links join, each in alphabetical order."""
-    sets: dict[str, list[str]] = {}
-    for link in links:
-        smaller, larger = sorted((sets.setdefault(text, [text]) for text in link), key=len)
-        if smaller is not larger:
-            larger += smaller
-            sets |= dict.fromkeys(smaller, larger)
-    return [sorted(members) for text, members in sets.items() if members[0] == text]
 
 
 def _family_in(similar: Sequence[str], typos: int) -> list[str]:
