@@ -54,6 +54,17 @@ def test_a_long_text_is_stored_once_wherever_it_appears(project, server):
     assert [text.count(long) for long in (prompt, reply, noise("t000", 1000), noise("t1000", 1000))] == [1, 1, 1, 1]
 
 
+def test_runs_that_are_read_together_have_a_long_text_in_memory_once(project):
+    write_cases(project, cases=6, size=1000)
+    ids = [vet(project, prompt).run for prompt in ("First.", "Second.")]
+    with open_journal() as journal:
+        runs = journal.runs(ids)
+        assert runs == list(map(journal.run, ids))
+    inputs = [side.results["t000"].attempts[0].input for run in runs for side in run.findings.train.values()]
+    assert len(inputs) > 1
+    assert len(set(map(id, inputs))) == 1
+
+
 def test_a_set_of_short_cases_is_stored_no_more_often_after_more_runs(project):
     write_cases(project, cases=6, size=100)
     copies = []

@@ -141,7 +141,7 @@ def list_runs(*, limit: int = 20) -> History:
     """Returns the latest runs, oldest first, each compared with its experiment's previous run on their shared cases."""
     with open_journal(create=False) as journal:
         latest_ids = journal.run_ids()[: limit + LOOK_BACK_RUNS]
-        runs = [journal.run(run_id) for run_id in reversed(latest_ids)]
+        runs = journal.runs(reversed(latest_ids))
     rows = []
     for index in range(len(runs))[-limit:]:
         run = runs[index]

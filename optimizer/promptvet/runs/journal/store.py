@@ -210,6 +210,11 @@ class Journal:
         whole.add_warnings(run.warnings)
         return whole.model_copy(update=moved)
 
+    def runs(self, run_ids: Iterable[str]) -> list[Run]:
+        """Returns what is visible of these runs. The text of a case that several have scored is in memory once."""
+        with self._reading() as reader:
+            return [run for run_id in run_ids if (run := reader.run(run_id, None))]
+
     def header(self, run_id: str) -> RunHeader:
         """Returns a run's header. Raises InputError if there is no such run."""
         with self._reading() as reader:

@@ -356,15 +356,18 @@ class Reader:
         statement = "SELECT candidate FROM evaluations WHERE run = ? AND name = ?"
         ((candidate,),) = self._db.execute(statement, [run, name])
         results, attempts = {}, 0
-        for result in self.case_results(run, name):
+        for result in self.case_results(run, name, keep_texts=True):
             if max_attempts is not None and attempts >= max_attempts:
                 break
             results[result.case.id] = result
             attempts += len(result.attempts)
         return Evaluation(Candidate(*self.value(candidate)), results)
 
-    def case_results(self, run: str, name: str) -> Iterator[CaseResult]:
-        """Yields an evaluation's results in the order of their ids, reading a batch at a time."""
+    def case_results(self, run: str, name: str, keep_texts: bool = False) -> Iterator[CaseResult]:
+        """Yields an evaluation's results in the order of their ids, reading a batch at a time.
+
+        With `keep_texts`, what this reader reads next shares their long texts, which are then in memory only once.
+        """
         statement = "SELECT cases, results FROM evaluations WHERE run = ? AND name = ?"
         ((case_batches, result_batches),) = self._db.execute(statement, [run, name])
         for cases, results in zip(json.loads(case_batches), json.loads(result_batches), strict=True):
@@ -374,7 +377,8 @@ class Reader:
                     for row, attempt in zip(rows, result["attempts"], strict=True)
                 ]
                 yield CaseResult.from_attempts(attempts, result["vetoes"])
-            self._texts.clear()
+            if not keep_texts:
+                self._texts.clear()
 
     def _findings(self, run: str, fields: dict[str, Any], train_keys: list[str]) -> Findings:
         look = self.look(run)
