@@ -14,10 +14,10 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import cache
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
-from markdown_it import MarkdownIt
 from pydantic import Field, NonNegativeInt, model_validator
 
 from promptvet_metrics.judges import Judges
@@ -54,7 +54,6 @@ _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff\u0e00-\u0e7f"
 _COMBINING_MARKS = r"\u0300-\u036f\u0900-\u0963\u0981-\u0df3"
 # A token for `token-f1`: one character of an unspaced script, or a word of any other.
 _TOKEN = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[{_COMBINING_MARKS}])+")
-_MARKDOWN = MarkdownIt()
 # The number before a heading: "1.2", "IV." or "三、".
 _NUMBERING = re.compile(
     r"^[(（]?(?:\d\d?(?:\.\d\d?)*|[IVX]+(?=[.)])|[一二三四五六七八九十]+(?=[、）)]))[.．)）、\s]\s*"
@@ -368,11 +367,19 @@ def embedding_calls(metric: Metric, case: Case) -> int:
     return sum(embedding_calls(checkpoint, case) for checkpoint in metric.inner(case).values())
 
 
+@cache
+def _markdown() -> Any:
+    # Imported late: every command loads this file, and few metrics read Markdown.
+    from markdown_it import MarkdownIt
+
+    return MarkdownIt()
+
+
 def code_blocks(text: str) -> list[tuple[str, str]]:
     """Returns the language and the code of each fenced block in a Markdown text."""
     return [
         (token.info.strip().lower().partition(" ")[0], token.content)
-        for token in _MARKDOWN.parse(text)
+        for token in _markdown().parse(text)
         if token.type == "fence"
     ]
 
@@ -381,7 +388,7 @@ def _headings(text: str) -> list[str]:
     """Returns the text of each Markdown heading. The parser puts it in the token after `heading_open`."""
     return [
         "".join(child.content for child in inline.children or [])
-        for opening, inline in pairwise(_MARKDOWN.parse(text))
+        for opening, inline in pairwise(_markdown().parse(text))
         if opening.type == "heading_open"
     ]
 

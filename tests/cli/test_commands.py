@@ -15,7 +15,7 @@ def imported_by(*arguments):
 @pytest.mark.slow
 def test_help_and_validate_import_no_heavy_library(project):
     assert not imported_by("--help") & {"dspy", "mlflow", "optuna", "pydantic", "torch"}
-    assert not imported_by("validate", "experiment.yaml") & {"dspy", "mlflow", "torch"}
+    assert not imported_by("validate", "experiment.yaml") & {"dspy", "mlflow", "optuna", "scipy", "torch"}
 
 
 def test_init_writes_an_experiment_that_validates_and_overwrites_nothing(project):

@@ -10,16 +10,16 @@ It varies the model and its parameters, among the values that the experiment lis
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
-
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from typing import TYPE_CHECKING, Any
 
 from promptvet.config.settings import Range, overridden
 from promptvet.notices import Notice
 from promptvet.search.proposers import ProposalContext
 from promptvet.search.recipe import Proposal, Recipe, Trial, combined_change
 from promptvet.search.task import Task
+
+if TYPE_CHECKING:
+    import optuna
 
 # Sampling stops after this many duplicates. In a small space most draws are duplicates, and each takes milliseconds
 # during which no model call is running.
@@ -92,8 +92,11 @@ def _suggestions(context: ProposalContext, space: dict[Setting, Choices]) -> Ite
                 yield {setting: choice}
 
 
-def _study(context: ProposalContext, space: dict[Setting, Choices]) -> optuna.Study:
+def _study(context: ProposalContext, space: dict[Setting, Choices]) -> "optuna.Study":
     """Returns an Optuna study that holds every trial so far. It is rebuilt each time, as its choices cannot grow."""
+    # Imported late: most commands load this file, and few searches vary a setting.
+    import optuna
+
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
         sampler = optuna.samplers.TPESampler(seed=context.random.getrandbits(32), n_startup_trials=4)
@@ -104,7 +107,7 @@ def _study(context: ProposalContext, space: dict[Setting, Choices]) -> optuna.St
     return study
 
 
-def _tell(study: optuna.Study, trial: Trial, context: ProposalContext, space: dict[Setting, Choices]) -> None:
+def _tell(study: "optuna.Study", trial: Trial, context: ProposalContext, space: dict[Setting, Choices]) -> None:
     """Adds a trial's result to the study, with the trial's settings that lie in the search space.
 
     Enqueueing the values makes the next `ask` return them, so that Optuna records them as if it had sampled them.
@@ -125,7 +128,9 @@ def _tell(study: optuna.Study, trial: Trial, context: ProposalContext, space: di
     study.tell(optuna_trial, -rank.shortfall)
 
 
-def _distribution(choices: Choices) -> BaseDistribution:
+def _distribution(choices: Choices) -> "optuna.distributions.BaseDistribution":
+    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
     if not isinstance(choices, Range):
         return CategoricalDistribution(range(len(choices)))
     # A range such as 0 to 1 or 0 to 2 is written in whole numbers, and still means the fractions between them.
