@@ -57,6 +57,7 @@ COMMANDS = {
 }
 COPIED_TO_MLFLOW = ("eval", "vet", "optimize", "confirm", "export")
 SERVERS = ("ui", "review")
+PAGE_SECONDS = 300
 
 
 def add_arguments(parser):
@@ -144,7 +145,7 @@ def measure(project, name, run_ids):
 def _open_page(url, data_path):
     """Asks for a page, and for the data that it then shows."""
     for address in dict.fromkeys([url, url + data_path]):
-        if (status := urllib3.request("GET", address).status) != 200:
+        if (status := urllib3.request("GET", address, retries=False, timeout=PAGE_SECONDS).status) != 200:
             raise BenchmarkError(f"{address} answered {status}.")
 
 
