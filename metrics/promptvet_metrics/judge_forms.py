@@ -12,6 +12,7 @@ request, so rewording any prompt text here makes users pay for their verdicts ag
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
 import dspy
@@ -74,6 +75,7 @@ PAIRWISE = _form(
 )
 
 
+@cache
 def checklist(count: int) -> Any:
     """Returns the signature that answers `count` yes/no questions."""
     return _form(
@@ -84,6 +86,7 @@ def checklist(count: int) -> Any:
     )
 
 
+@cache
 def scale(count: int) -> Any:
     """Returns the signature that rates `count` axes."""
     return _form(

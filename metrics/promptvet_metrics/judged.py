@@ -11,6 +11,7 @@ calls the subclass's `ask`, which calls `request_verdict` to send one request. U
 """
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, ClassVar, Self
@@ -161,15 +162,21 @@ class Judged(Grounded, ValueMetric, frozen=True):
                 as_prose.append(str(example))
         examples = "\n\n".join(as_prose)
         inputs = {"examples": examples, "context": self.evidence(case, transcript), "input": case.text, **inputs}
-        for name, text in inputs.items():
-            if not text:
-                signature = signature.delete(name)
         language = (
             "用中文写 reasoning。" if is_chinese(case.text) else "Write the reasoning in the language of the input."
         )
-        signature = signature.with_instructions(f"{one_line(signature.instructions)} {language}")
+        signature = _adapted(signature, tuple(name for name, text in inputs.items() if not text), language)
         shown_inputs = {name: inputs[name] for name in signature.input_fields}
         return judge.request_verdict(signature, shown_inputs, few_shot, self.format_examples(), media_in(case.messages))
+
+
+# Cached, since DSPy builds a new pydantic class for each change to a signature.
+@lru_cache
+def _adapted(signature: Any, without: tuple[str, ...], language: str) -> Any:
+    """Returns the signature without some fields, and with the sentence that says which language to reason in."""
+    for name in without:
+        signature = signature.delete(name)
+    return signature.with_instructions(f"{one_line(signature.instructions)} {language}")
 
 
 def _on_one_line(reason: str) -> str:
