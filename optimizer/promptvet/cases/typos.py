@@ -4,15 +4,16 @@ Cases filled in from a template resemble each other too, but they are distinct. 
 template's slot, or by whole words. Typos are scattered over the sentence, or change one letter in a few places.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 from itertools import combinations
 from random import Random
-from typing import TypeVar
 
 from rapidfuzz import process
 from rapidfuzz.distance import OSA, Levenshtein
+
+from promptvet.cases.disjoint_sets import linked_sets
 
 # Fewer texts than this show no pattern.
 MIN_FAMILY = 5
@@ -29,7 +30,6 @@ MIN_SHARE_AT_A_SLOT = 0.9
 # Edits in a few places are typos if this share of the similar texts differ by one letter. Two slots differ by more.
 MIN_SHARE_OF_ONE_LETTER = 2 / 3
 
-Item = TypeVar("Item", bound=Hashable)
 Edit = tuple[int, int, str]
 """The start and the end of a piece of text, and what replaces it."""
 
@@ -42,7 +42,7 @@ def typo_families(texts: Collection[str]) -> Iterator[list[str]]:
     for typos, min_chars in MIN_CHARS.items():
         # Two misspellings differ from each other by the typos of both.
         links = [(one, other) for one, other, edits in pairs if edits <= 2 * typos and len(one) >= min_chars]
-        for similar in connected(sorted({text for link in links for text in link}), links):
+        for similar in linked_sets(links, sorted({text for link in links for text in link})):
             while len(similar) >= MIN_FAMILY and (family := _family_in(similar, typos)):
                 yield family
                 similar = sorted(set(similar).difference(family))
@@ -64,20 +64,6 @@ def _close_pairs(texts: Sequence[str], max_edits: int) -> list[tuple[str, str, i
             close = (edits <= max_edits).nonzero()[0].tolist()
             pairs += [(ordered[index], ordered[index + step], int(edits[index])) for index in close]
     return pairs
-
-
-def connected(items: Iterable[Item], links: Iterable[tuple[Item, Item]]) -> list[list[Item]]:
-    """Returns the sets into which the links join the items. The sets and their members are in the order of `items`."""
-    sets = {item: [item] for item in items}
-    for link in links:
-        smaller, larger = sorted((sets[item] for item in link), key=len)
-        if smaller is not larger:
-            larger += smaller
-            sets |= dict.fromkeys(smaller, larger)
-    in_order = defaultdict(list)
-    for item, members in sets.items():
-        in_order[members[0]].append(item)
-    return list(in_order.values())
 
 
 def _family_in(similar: Sequence[str], typos: int) -> list[str]:
