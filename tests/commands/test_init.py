@@ -27,6 +27,17 @@ def test_the_likeliest_column_is_taken_for_the_answer(project, wrong, right):
     assert draft(project, "input", wrong, right)["cases"]["columns"] == {"expected": right}
 
 
+@pytest.mark.parametrize("prompt", ["Reply with Billing or shipping.", "只回答billing或shipping。"])
+def test_a_column_whose_values_the_prompt_names_is_the_answer_under_any_name(project, prompt):
+    project.write("prompt.md", prompt)
+    rows = [
+        {"input": f"Mail {n}", "via": ["app", "web"][n % 2], "团队": ["billing", "shipping"][n % 2]} for n in range(40)
+    ]
+    keys = yaml.safe_load(promptvet.init("new", prompt="prompt.md", cases=project.write("c.jsonl", rows)).read_bytes())
+    assert (keys["cases"]["columns"], keys["cases"]["slices"]) == ({"expected": "团队"}, ["via"])
+    assert [metric["type"] for metric in keys["metrics"].values()] == ["equals"]
+
+
 def test_a_column_that_the_prompt_shows_is_not_the_answer(project):
     project.write("prompt.md", "Is {{reference_answer}} right?")
     assert draft(project, "input", "reference_answer", "label")["cases"]["columns"] == {"expected": "label"}

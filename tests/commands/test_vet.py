@@ -197,6 +197,7 @@ def test_against_a_revision_an_alias_means_the_model_of_that_time(project, serve
     project.configure(models={"main": project.model("newer")}, params={"temperature": 0})
     server.script = right_when(lambda request: request["model"] == "newer")
     assert vet(project, "--against", "HEAD").json["verdict"] == "confirmed"
+    assert "Next: merge your change" in project.run("show").out
     commit_all()
     assert project.run("confirm", "--cases", project.write("fresh.jsonl", tickets(range(200, 205)))).code == 0
     assert {(each["model"], each["temperature"]) for each in server.requests} == {("main", 1), ("newer", 0)}

@@ -73,7 +73,7 @@ def test_without_the_calls_to_weigh_them_pieces_stay_and_it_says_so(project, ser
     server.script = learns_from_turns
     result = project.optimize().json
     assert [piece["gain"] for piece in result["pieces"]] == [None] * 6
-    assert "too few calls to weigh 6" in project.run("show").out
+    assert "worth of 6" in project.run("show").out
 
 
 def test_a_prompt_can_be_pruned_back_to_an_earlier_rewrite():

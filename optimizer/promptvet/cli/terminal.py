@@ -138,7 +138,8 @@ class Terminal:
         known_usd = sum(share.usd or 0 for share in spent.shares) if isinstance(spent, Spent) else 0
         if known_usd:
             return self.message("terminal.at_least", usd=dollars(known_usd))
-        return self.message("terminal.tokens", tokens=spent.input_tokens + spent.output_tokens)
+        tokens = spent.input_tokens + spent.output_tokens
+        return self.message("terminal.tokens", tokens=tokens) if tokens else self.message("terminal.no_usage")
 
 
 class ProgressDisplay(Watcher):

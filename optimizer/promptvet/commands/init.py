@@ -67,6 +67,7 @@ LOCAL_SERVER = {"name": "qwen2.5:14b", "base_url": "http://localhost:11434/v1"}
 # A column is taken for a slice if it has at most this many distinct values, and this many rows for each on average.
 MAX_SLICE_VALUES = 12
 MIN_ROWS_PER_SLICE_VALUE = 10
+MAX_LABELS = 200
 # Expected answers up to this length are compared exactly. Longer ones get an LLM judge.
 MAX_SHORT_ANSWER_CHARS = 40
 MAX_ROWS_FOR_COLUMN_NAMES = 1000
@@ -336,7 +337,8 @@ def _guess_from_cases(content: Content, path: Path, folder: Path, encoding: str)
     template = guess_template(texts_of(content), {"input", *columns} - set(likeliest_answer))
     slots = fields(content, syntax_for(template))
 
-    answer_names = _answer_columns([name for name in columns if name not in slots])
+    unshown = {name: values for name, values in columns.items() if name not in slots}
+    answer_names = _answer_columns(list(unshown)) or _label_columns(unshown, text_of(content))
     answer_name = answer_names[0] if answer_names else None
     others = {name: values for name, values in columns.items() if name != answer_name and header_key(name) != "id"}
     # Failing a usual name, the input is the column with the most text that does not look like an answer.
@@ -382,6 +384,18 @@ def _answer_columns(columns: Sequence[str]) -> list[str]:
     expectations = [name for name in columns if name.casefold().startswith("expected")]
     expectations.sort(key=lambda name: bool(ABOUT_TOOLS.search(name)))
     return columns_named(columns, ANSWER_COLUMNS) + expectations
+
+
+def _label_columns(columns: dict[str, list[Any]], prompt: str) -> list[str]:
+    """Returns the columns with a few values that the prompt all names, as a classifier's names its labels."""
+    text = prompt.casefold()
+    names = []
+    for name, values in columns.items():
+        labels = {as_text(value).strip().casefold() for value in values}
+        is_few = 1 < len(labels) <= min(MAX_LABELS, len(values) / 2)
+        if is_few and all(re.search(rf"(?<![a-z\d]){re.escape(label)}(?![a-z\d])", text) for label in labels):
+            names.append(name)
+    return names
 
 
 def _metrics_for_prompt(text: str) -> dict[str, Any]:

@@ -162,5 +162,7 @@ def commit_message(name: str, result: OptimizeResult, manifest: Manifest) -> str
             lines.append(f"  {label}: {before:.3f} -> {after:.3f}")
     lines += [f"  veto {veto}: {old.vetoes[veto]} -> {count} violations" for veto, count in new.vetoes.items()]
     lines += [f"Accepted veto: {veto}" for veto in manifest.accepted_vetoes]
-    lines += [f"Model: {manifest.model} {as_text(manifest.params)}", f"Run: {result.run}"]
+    if manifest.model or manifest.params:
+        lines.append(f"Model: {manifest.model or 'unnamed'} {as_text(manifest.params)}")
+    lines.append(f"Run: {result.run}")
     return "\n".join(lines) + "\n"

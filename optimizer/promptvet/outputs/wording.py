@@ -185,6 +185,12 @@ def _step_after_eval(result: EvalResult) -> str:
     return "passed" if can_optimise else "passed_as_recorded"
 
 
+def _is_against_a_revision(result: OptimizeResult) -> bool:
+    with suppress(PromptvetError), open_journal(create=False) as journal:
+        return bool(journal.header(result.run).against)
+    return False
+
+
 def _step_after_verdict(result: OptimizeResult) -> str:
     """Returns a key of the catalogue's `next` section."""
     kinds = set(map(kind_of, result.reasons))
@@ -195,7 +201,7 @@ def _step_after_verdict(result: OptimizeResult) -> str:
             return "part_helps"
         case "confirmed" if "vet.costs_more" in kinds and result.gain and result.gain.low <= 0:
             return "confirmed_dearer"
-        case "confirmed" if result.code_diff:
+        case "confirmed" if result.code_diff or _is_against_a_revision(result):
             return "confirmed_code"
         case "vetoed" if not result.winner and not is_train_only(result):
             return "baseline_vetoed"

@@ -92,7 +92,7 @@ broke: "Broke {0}:"
 piece_columns: [What it added, Worth, Violations prevented, Train cases]
 pieces: {rule: Rule, example: Example}
 pieces_note: Its worth is how much the objective falls without it.
-unweighed: "The budget left no calls to weigh {0} of the added rules and examples, so some may be needless."
+unweighed: 'The worth of {0} of the added rules and examples was not measured, so some may be needless.'
 suspects: The proposer doubts these expected answers
 case: "Case {0}"
 search: The trials

@@ -92,7 +92,7 @@ broke: "改坏 {0} 条："
 piece_columns: [新增内容, 贡献, 避免的违规数, 训练用例数]
 pieces: {rule: 规则, example: 示例}
 pieces_note: 贡献是去掉该项后目标值的降幅。
-unweighed: "预算不足，新增的规则和示例中有 {0} 项未能测量贡献，其中可能有多余的。"
+unweighed: '新增的规则和示例中，有 {0} 项没有单独检验过，其中可能有多余的。'
 suspects: 提议器怀疑这些期望答案有误
 case: "用例 {0}"
 search: 各次试验
