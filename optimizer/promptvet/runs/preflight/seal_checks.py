@@ -220,7 +220,7 @@ def _phrases_of(cases: CaseSet, encoding: str) -> set[bytes]:
     for case in cases.holdout[:: 1 + len(cases.holdout) // MAX_SOUGHT]:
         # No format escapes these characters, but for JSON's way with other scripts.
         runs = re.findall(r"\w[\w ,.?!，。？！-]*", with_secret_goal(steps_of(case)[0]).text)
-        phrase = max((run for run in runs if run not in train_text), key=len, default="").strip()
+        phrase = next((run for run in sorted(runs, key=len, reverse=True) if run not in train_text), "").strip()
         if len(phrase.encode()) >= MIN_PHRASE_BYTES:
             in_case_file = phrase.encode(encoding, "replace").removeprefix("".encode(encoding))
             phrases |= {phrase.encode(), json.dumps(phrase)[1:-1].encode(), in_case_file}
