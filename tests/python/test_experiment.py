@@ -262,7 +262,8 @@ def test_the_documented_example_gets_a_verdict(page):
     def agent(request):
         return answer(request | {"prompts": "MAGIC"}) if re.search("one word|一个词", str(request["prompts"])) else "?"
 
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    (code,) = [block for block in blocks if "Experiment(" in block]
     exec(code, {"frame": pd.DataFrame(tickets(range(80))), "answer": agent})
     assert promptvet.show().verdict == "confirmed"
 

@@ -111,7 +111,7 @@ def test_what_the_search_learned_is_shown_and_stays_text(project):
         journal.save_finished(run)
     page, short = (text_of(each) for each in (written(), MarkdownIt().render(written("r.md"))))
     assert all(each in text for each in (lesson.findings, suspect.why, "Fixed 1: t003") for text in (page, short))
-    assert ("+0.250" in page, "no calls to weigh 1 of" in page) == (True, True)
+    assert ("+0.250" in page, "worth of 1 of" in page) == (True, True)
 
 
 def test_calls_leave_out_the_cached_ones_as_the_terminal_does(project):

@@ -279,6 +279,10 @@ def once_in_train(experiment: Experiment, cases: Sequence[Case]) -> list[Case]:
         keys = past.train_keys()
         # In Python, running a cell again can deal the cases out anew, after an `eval` has shown those in train.
         evaluated = past.evaluated_in_train(only_in_python=not is_in_python(experiment.source.path))
+    if experiment.settings.agent.judge:
+        # A judge's case is an answer, which is new even if another run has had the input that it answers.
+        keys = keys | {result.content for result in evaluated}
+        return [case for case in cases if identity.content(case) in keys]
     groups = {result.group for result in evaluated}
     keys = keys | groups | {input_hash(result.case) for result in evaluated}
     # A new column changes a case's content. Its input still tells it, unless other cases have that too.
