@@ -349,7 +349,7 @@ class TextFile(CaseFile):
         top_end, start, end = _line_offsets(content, codec, lines)
         excerpt = content[:top_end] + content[start:end]
         excerpt_rows = self.parse(excerpt)
-        if [each.values for each in excerpt_rows[position:]] != [row.values]:
+        if [parsed.values for parsed in excerpt_rows[position:]] != [row.values]:
             return None
         new_excerpt, new_rows = super().edit(excerpt, excerpt_rows, position, changes)
         if not new_excerpt.startswith(content[:top_end]):

@@ -122,7 +122,7 @@ class Objects(Files):
             keys["prompt"] = self._parts(prompt, path.parent, lambda part: f"{stem}.{file_name(part)}", ".md")
         if isinstance(search := keys.get("search"), dict) and search.get("prompts"):
             variants = enumerate(wrap_in_list(search["prompts"]), 1)
-            keys["search"] = search | {"prompts": [self._variant(each, path.parent, n) for n, each in variants]}
+            keys["search"] = search | {"prompts": [self._variant(parts, path.parent, n) for n, parts in variants]}
         if isinstance(keys.get("cases"), dict):
             keys["cases"] = self._cases(keys["cases"])
         if isinstance(agent := keys.get("agent"), dict) and callable(agent.get("python")):

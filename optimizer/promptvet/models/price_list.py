@@ -85,7 +85,10 @@ def list_rates(name: str, options: tuple[tuple[str, str], ...] = ()) -> tuple[Ra
         model_id, _, host = model_id.partition(":")
         library_id = f"huggingface_{host}"
     model = _find(library_id, model_id, may_be_resold=not options) if library_id else None
-    if not model or any(dict([option]) not in [each.when for each in model.price_variants or ()] for option in options):
+    if not model:
+        return ()
+    conditions = [variant.when for variant in model.price_variants or ()]
+    if any(dict([option]) not in conditions for option in options):
         return ()
     # A price that depends on the hour is taken at its peak, so that the time of a call decides no comparison.
     now = datetime.now(UTC)

@@ -132,7 +132,7 @@ def _summaries(result: OptimizeResult) -> dict[str, Summary]:
         "holdout_after": after and after.holdout,
     }
     if wording.is_train_only(result):
-        summaries["train_after"] = next(each.train for each in getattr(result, "challengers", ()) if each.chosen)
+        summaries["train_after"] = next(row.train for row in getattr(result, "challengers", ()) if row.chosen)
     return {Notice(f"heading.{name}"): summary for name, summary in summaries.items() if summary and summary.cases}
 
 

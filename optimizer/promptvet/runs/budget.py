@@ -350,7 +350,9 @@ class BudgetedRunner:
         billed = used.usd - before.usd
         if uncached := billed + used.cache_saving - before.cache_saving:
             self._billed_share = billed / uncached
-        means = [self._billed_share * (each.usd or 0) / len(each.results) for each in evaluations if each.results]
+        means = [
+            self._billed_share * (scored.usd or 0) / len(scored.results) for scored in evaluations if scored.results
+        ]
         self._usd_per_scoring = max(self._usd_per_scoring, billed / scorings, *means)
 
     def _observe_calls(self, evaluations: Sequence[Evaluation], scorings: int, calls: int) -> None:

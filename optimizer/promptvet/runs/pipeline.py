@@ -257,10 +257,10 @@ def _test_finalist(
             power = replace(power, noise=nomination.noise)
         unproven, *others = decision.reasons
         if advice := cheaper_instead(plan, session, judgement.holdout, judgement.gain.mean):
-            first = [Notice("verdict.only_cheaper", cases=power.cases, mean=judgement.gain.mean), advice]
-            decision = decision.model_copy(update={"reasons": [*first, *others]})
+            first: list[str] = [Notice("verdict.only_cheaper", cases=power.cases, mean=judgement.gain.mean), advice]
         else:
-            decision = decision.model_copy(update={"reasons": [unproven, *after_look(plan, session, power), *others]})
+            first = [unproven, *after_look(plan, session, power)]
+        decision = decision.model_copy(update={"reasons": [*first, *others]})
     return judgement, decision.because(*_remarks_on_cases(unseen, judgement))
 
 

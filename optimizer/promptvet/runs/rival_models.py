@@ -52,7 +52,8 @@ class RivalModels(Agent):
 
     def remarks(self, evaluations: Iterable[Evaluation]) -> list[Notice]:
         """Returns a notice for each model that could not run."""
-        return list({each.candidate.model: why for each in evaluations if (why := self.why_lost(each))}.values())
+        by_model = {rival.candidate.model: why for rival in evaluations if (why := self.why_lost(rival))}
+        return list(by_model.values())
 
 
 @contextmanager

@@ -207,7 +207,8 @@ class GivenChallengers:
         baseline = self._score_baseline(plan, session)
         new = [candidate for candidate in self.challengers.values() if candidate != baseline.candidate]
         with rivals_may_fail(session, (candidate.model for candidate in new), baseline.candidate) as rival_models:
-            evaluations = session.evaluate("vet", [(each, experiment.cases.train) for each in new], _had_outage)
+            jobs = [(candidate, experiment.cases.train) for candidate in new]
+            evaluations = session.evaluate("vet", jobs, _had_outage)
         by_candidate = {evaluation.candidate.id: evaluation for evaluation in [baseline, *evaluations]}
         by_name = {name: by_candidate[candidate.id] for name, candidate in self.challengers.items()}
 

@@ -261,7 +261,7 @@ def _cap_obstacle(use: _ModelUse, settings: Settings) -> Notice | None:
     params = use.params or {}
     searched = {name: values for name, values in settings.search.params.items() if isinstance(values, list)}
     tried = [params | {name: value} for name, values in searched.items() if name in params for value in values]
-    return next(filter(None, (cap_obstacle(settings.endpoint(use.alias), each) for each in [params, *tried])), None)
+    return next(filter(None, (cap_obstacle(settings.endpoint(use.alias), sent) for sent in [params, *tried])), None)
 
 
 def _obstacles_to(use: _ModelUse, source: Source, warn: Warn) -> Iterable[str]:

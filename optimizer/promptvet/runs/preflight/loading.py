@@ -230,9 +230,10 @@ def _workspaces(source: Source, entries: Sequence[CaseEntry]) -> set[Path]:
 def _hidden_paths(source: Source, files: list[Path], scoring: Scoring, entries: Sequence[CaseEntry]) -> frozenset[Path]:
     """Returns what no agent may find: the cases and their attachments, `command` metrics' tests, and all state."""
     paths = [*files, lock_path(source.path), sealed_path(source.path)]
+    has_own_workspace = bool(fields_in(source.settings.agent.workspace))
     for entry in entries if source.settings.cases.attachments else ():
         # A file in the case's own workspace is part of its task.
-        own = _workspaces(source, [entry]) if fields_in(source.settings.agent.workspace) else set()
+        own = _workspaces(source, [entry]) if has_own_workspace else set()
         paths += [Path(part["path"]) for part in entry.case.attachments if not is_under(Path(part["path"]), own)]
     if source.settings.agent.workspace:
         workspaces = _workspaces(source, entries)

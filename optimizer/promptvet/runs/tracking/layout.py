@@ -110,7 +110,9 @@ def rank_trials(
         return trial.number != first, trial.number != leader, -trial.summary.cases, -_score(trial), trial.number
 
     ranks = {trial.number: rank for rank, trial in enumerate(sorted(trials, key=sort_key), 1)}
-    return [RankedTrial(each, role_of(each), ranks[each.number], bool(outscored_by[each.number])) for each in trials]
+    return [
+        RankedTrial(trial, role_of(trial), ranks[trial.number], bool(outscored_by[trial.number])) for trial in trials
+    ]
 
 
 def _score(trial: TrialResult) -> float:

@@ -75,8 +75,10 @@ class _Case:
         worst, *others = sorted(attempts, key=lambda attempt: (self._severity(side, attempt), attempt.score or 0))
         scored = attempts if is_sampled else ()
         return [
-            TracedAttempt(side, self.split, each, OUTCOMES[self._severity(side, each)], scored if each is worst else ())
-            for each in (worst, *(other for other in others if not other.passed))
+            TracedAttempt(
+                side, self.split, attempt, OUTCOMES[self._severity(side, attempt)], scored if attempt is worst else ()
+            )
+            for attempt in (worst, *(other for other in others if not other.passed))
         ]
 
     @property
@@ -148,7 +150,9 @@ def _cases_of(run: Run, trials: Sequence[RankedTrial]) -> list[_Case]:
             split: {side: evaluations[side].attempts for side in ("winner", "baseline") if side in evaluations}
             for split, evaluations in (("holdout", run.findings.holdout), ("train", run.findings.train))
         }
-        best: dict[str, Sequence[Attempt]] = {each.role: each.trial.cases for each in trials if each.role == "best"}
+        best: dict[str, Sequence[Attempt]] = {
+            ranked.role: ranked.trial.cases for ranked in trials if ranked.role == "best"
+        }
         splits["train"] = best | splits["train"]
     cases = []
     for split, sides in splits.items():
@@ -194,7 +198,8 @@ def log_traces(chosen: Sequence[TracedAttempt], experiment_id: str, parent_id: s
                     traces.append((written[trace_id], _spans(traced, trace_id, time_ms)))
         _log_spans(client, experiment_id, traces)
         for side, run_id in sides.items():
-            if ids := [written[_trace_id(parent_id, each.tags)].trace_id for _, each in batch if each.side == side]:
+            of_side = [traced for _, traced in batch if traced.side == side]
+            if ids := [written[_trace_id(parent_id, traced.tags)].trace_id for traced in of_side]:
                 client.store.link_traces_to_run(ids, run_id)
 
 
